@@ -1,0 +1,136 @@
+"""The Python API, on which `twoaspect predict` itself is built. docs/predicting.md has examples."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property
+from itertools import chain, groupby
+from pathlib import Path
+
+import numpy as np
+
+from twoaspect_jax.data.images import as_rgb
+from twoaspect_jax.errors import UserError
+from twoaspect_jax.files import PathLike
+from twoaspect_jax.inference import pipeline
+from twoaspect_jax.inference.detection import DETECTION_SIZE, FaceDetector, whole_picture
+from twoaspect_jax.inference.media import Clip, Picture, find_clips
+from twoaspect_jax.inference.predictor import Predictor
+from twoaspect_jax.inference.results import Frame
+from twoaspect_jax.inference.tracking import Tracker
+from twoaspect_jax.labels import FRAME_RATE
+from twoaspect_jax.weights.loading import load_model
+
+
+def load(
+    *models: PathLike,
+    aligned: bool = False,
+    detector: PathLike | None = None,
+    detection_size: int = DETECTION_SIZE,
+    batch_size: int = 0,
+    mirror: bool | None = None,
+) -> "Model":
+    """Opens a workdir, a model folder or a Hugging Face id. Several are averaged.
+
+    `aligned` takes every picture for a face crop, so that no detector is needed. Otherwise
+    `detector` is a YuNet file, downloaded if not given.
+    """
+    if not models:
+        raise UserError("Name a model: a workdir, a model folder or a Hugging Face id.")
+    predictor = Predictor([load_model(model) for model in models], batch_size, mirror)
+    if aligned:
+        return Model(predictor, whole_picture)
+    return Model(predictor, FaceDetector(Path(detector) if detector else None, detection_size))
+
+
+class Model:
+    def __init__(self, predictor: Predictor, detect: pipeline.Detector):
+        self.predictor, self._detect = predictor, detect
+        self._aligned = detect is whole_picture
+
+    def predict(self, path: PathLike, *, two_way: bool = True) -> Iterator[Frame]:
+        """The frames of a video, a photo, or everything in a folder.
+
+        Damaged files raise UserError at the end, after every frame that could be read.
+        `two_way=False` keeps a two-way model to its forward pass, as a stream does.
+        """
+        return self.predict_clips(find_clips(Path(path), self._aligned), two_way=two_way)
+
+    def predict_clips(
+        self,
+        clips: Iterable[Clip],
+        *,
+        two_way: bool = True,
+        on_read: Callable[[], object] = lambda: None,
+    ) -> Iterator[Frame]:
+        problems: list[str] = []
+
+        def pictures(clip: Clip) -> Iterator[Picture]:
+            for picture in clip.pictures(problems):
+                on_read()
+                yield picture
+
+        for photos, run in groupby(clips, lambda clip: clip.is_photo):
+            if photos:
+                photo_pictures = chain.from_iterable(map(pictures, run))
+                yield from pipeline.predict_photos(self.predictor, self._detect, photo_pictures)
+            else:
+                for clip in run:
+                    yield from self._video(pictures(clip), two_way)
+        if problems:
+            raise UserError("\n".join(problems))
+
+    def predict_image(self, image: np.ndarray) -> Frame:
+        """One RGB array, as a photo: nothing is smoothed."""
+        photo = Picture("", 0, None, as_rgb(image))
+        (frame,) = pipeline.predict_photos(self._one_at_a_time, self._detect, [photo])
+        return frame
+
+    def predict_frames(
+        self, images: Iterable[np.ndarray], fps: float = FRAME_RATE, *, two_way: bool = True
+    ) -> Iterator[Frame]:
+        """RGB arrays, as the frames of one video."""
+        if isinstance(images, np.ndarray) and images.ndim < 4 and images.shape[-1] <= 4:
+            raise UserError("This array is a single image; give it to predict_image.")
+        _check_rate(fps)
+        pictures = (Picture("", i, i / fps, as_rgb(image)) for i, image in enumerate(images))
+        return self._video(pictures, two_way)
+
+    def stream(self, fps: float = FRAME_RATE) -> "Stream":
+        """For live video. Each stream has its own faces and smoothing state."""
+        _check_rate(fps)
+        return Stream(self._one_at_a_time, self._detect, Tracker(self._aligned), fps)
+
+    def _video(self, pictures: Iterable[Picture], two_way: bool) -> Iterator[Frame]:
+        tracker = Tracker(self._aligned)
+        return pipeline.predict_video(self.predictor, self._detect, tracker, pictures, two_way)
+
+    @cached_property
+    def _one_at_a_time(self) -> Predictor:
+        return self.predictor.with_batch_size(1)
+
+
+class Stream:
+    def __init__(
+        self, predictor: Predictor, detect: pipeline.Detector, tracker: Tracker, fps: float
+    ):
+        self._predictor, self._detect, self._tracker, self._fps = predictor, detect, tracker, fps
+        self._smoother = pipeline.FaceSmoother(predictor)
+        self._count, self._time = 0, -math.inf
+
+    def push(self, image: np.ndarray, time: float | None = None) -> Frame:
+        """Predicts the next RGB frame at once. `time` is in seconds; without it, frames keep `fps`."""
+        if time is None:
+            time = self._time + 1 / self._fps if self._count else 0.0
+        if not self._time <= time < math.inf:
+            raise UserError(f"The time {time} does not follow the last frame's, {self._time}.")
+        picture = Picture("", self._count, time, as_rgb(image))
+        observation = pipeline.observe(picture, self._detect, self._tracker)
+        (group,) = pipeline.with_logits(self._predictor, [observation])
+        self._smoother.go_on(group)
+        self._count, self._time = self._count + 1, time
+        return pipeline.to_frame(self._predictor, group[0])
+
+
+def _check_rate(fps: float) -> None:
+    if not 0 < fps < math.inf:
+        raise UserError(f"fps is {fps}; give the frames a second, above 0.")

@@ -1,0 +1,72 @@
+"""Arguments that several commands share."""
+
+from argparse import ArgumentParser, ArgumentTypeError, BooleanOptionalAction, Namespace
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from twoaspect_jax.inference.predictor import Predictor
+
+MODEL_HELP = "a workdir (its best checkpoint), a model folder or a Hugging Face id"
+
+
+def positive(text: str) -> int:
+    if not text.isdigit() or int(text) < 1:
+        raise ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(text)
+
+
+def add_predictor_options(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--batch-size",
+        type=positive,
+        default=0,
+        help="faces at a time; results do not depend on it",
+    )
+    parser.add_argument(
+        "--mirror",
+        action=BooleanOptionalAction,
+        help="average each face with its mirror image (default: as the model was validated)",
+    )
+
+
+def add_models(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "models", nargs="+", metavar="MODEL", help=f"{MODEL_HELP}; several are averaged"
+    )
+    add_predictor_options(parser)
+
+
+def add_images(parser: ArgumentParser, help: str, required: bool = False) -> None:
+    parser.add_argument(
+        "--images",
+        type=Path,
+        action="append",
+        default=[],
+        required=required,
+        metavar="DIR",
+        help=help,
+    )
+
+
+def add_json(parser: ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print JSON in place of a table")
+
+
+def load_predictor(arguments: Namespace) -> "Predictor":
+    from twoaspect_jax.devices import tune_process
+    from twoaspect_jax.inference.predictor import Predictor
+    from twoaspect_jax.weights.loading import load_model
+
+    tune_process()
+    models = [load_model(model) for model in arguments.models]
+    return Predictor(models, arguments.batch_size, arguments.mirror)
+
+
+def model_files(models: list[str] | list[Path]) -> Iterator[Path]:
+    """The files that make up local models, which no output may replace."""
+    for model in map(Path, models):
+        yield model
+        yield from (model / name for name in ("config.json", "model.safetensors", "run.json"))
+        yield from (model / name for name in ("metrics.jsonl", "summary.json"))

@@ -1,0 +1,26 @@
+"""Write one self-contained HTML page about one run or several."""
+
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+from twoaspect_jax.commands import options
+from twoaspect_jax.files import protect_inputs, write_text
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("workdirs", type=Path, nargs="+", metavar="WORKDIR")
+    parser.add_argument("--out", type=Path, required=True, metavar="FILE.html")
+    parser.add_argument("--data", type=Path, help="the data folder, if it has moved since training")
+
+
+def run(arguments: Namespace) -> None:
+    from twoaspect_jax.devices import tune_process
+    from twoaspect_jax.reports.page import render_page
+    from twoaspect_jax.reports.runs import study_run
+
+    protect_inputs([arguments.out], options.model_files(arguments.workdirs))
+    tune_process()
+    runs = [study_run(workdir, arguments.data) for workdir in arguments.workdirs]
+    protect_inputs([arguments.out], [run.rows.path for run in runs])
+    write_text(arguments.out, render_page(runs))
+    print(f"Wrote {arguments.out}.")

@@ -1,0 +1,44 @@
+"""Write a challenge submission: one row for each line of the test list."""
+
+from argparse import ArgumentParser, Namespace
+from itertools import chain
+from pathlib import Path
+
+from twoaspect_jax.commands import options
+from twoaspect_jax.files import protect_inputs
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    options.add_models(parser)
+    parser.add_argument(
+        "--list", type=Path, required=True, metavar="TEST_LIST", help="an image a line"
+    )
+    options.add_images(parser, "the folder of the videos' folders; may be repeated", required=True)
+    parser.add_argument("--out", type=Path, required=True, metavar="FILE")
+
+
+def run(arguments: Namespace) -> None:
+    import numpy as np
+
+    from twoaspect_jax.data.annotations import read_rows
+    from twoaspect_jax.data.folder import Split, image_folders, locate_images
+    from twoaspect_jax.inference.rows import predict_rows
+    from twoaspect_jax.scoring.submissions import nearest_with_image, write_submission
+
+    rows = read_rows(arguments.list, "list")
+    folders = [found for folder in arguments.images for found in (folder, *image_folders(folder))]
+    paths = locate_images(rows, folders)
+    present = paths != ""
+    nearest = nearest_with_image(rows, present)
+    read = chain([arguments.list], options.model_files(arguments.models), map(Path, paths[present]))
+    protect_inputs([arguments.out], read)
+
+    predictions = np.empty(rows.labels.shape)
+    predictions[present] = predict_rows(
+        options.load_predictor(arguments), Split(rows, paths)[present]
+    )
+    write_submission(arguments.out, rows.images, predictions[nearest])
+    print(
+        f"Wrote {len(rows):,} rows to {arguments.out}. {(~present).sum():,} had no image and took "
+        "the prediction of the nearest frame in their video."
+    )

@@ -1,0 +1,1 @@
+"""Annotation files, images, the prepared data set and training batches."""

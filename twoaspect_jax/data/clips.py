@@ -1,0 +1,73 @@
+"""Training batches: flat runs of frames, with a flag where each clip starts.
+
+A batch is a function of the seed and the step alone, so a run resumes exactly on any number of
+hosts.
+"""
+
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from twoaspect_jax.data.annotations import Rows
+from twoaspect_jax.data.timeline import frame_gaps, time_order, video_starts
+from twoaspect_jax.labels import EXPRESSIONS, LABEL_EXPRESSION
+
+
+class BatchPlan(NamedTuple):
+    rows: np.ndarray
+    gaps: np.ndarray
+    starts: np.ndarray
+
+
+class ClipSampler:
+    """Each pass cuts every video anew into clips, shuffles them and lays them end to end.
+
+    A pass has every row once, and its last batch is filled from its first. With `balance` above 0,
+    clips are drawn instead, in proportion to their expressions' counts to the power of -balance.
+    """
+
+    def __init__(
+        self, rows: Rows, batch_size: int, clip_length: int, seed: int, balance: float = 0
+    ):
+        self.batch_size, self.clip_length, self.seed = batch_size, clip_length, seed
+        self.steps_per_pass = -(-len(rows) // batch_size)
+        self._order = time_order(rows)
+        self._rows = rows[self._order]
+        self._rarity = _rarity(self._rows.labels[:, LABEL_EXPRESSION], balance) if balance else None
+        self._plan = lru_cache(2)(self._plan_pass)
+
+    def batch(self, step: int) -> BatchPlan:
+        number, index = divmod(step, self.steps_per_pass)
+        places, starts = self._plan(number)
+        chosen = (index * self.batch_size + np.arange(self.batch_size)) % len(places)
+        places, starts = places[chosen], starts[chosen]
+        starts[0] = True  # a clip that crosses into this batch opens again
+        return BatchPlan(self._order[places], frame_gaps(self._rows.frames[places]), starts)
+
+    def _plan_pass(self, number: int) -> tuple[np.ndarray, np.ndarray]:
+        rng = np.random.default_rng((self.seed, number))
+        everything = np.arange(len(self._rows))
+        clips = []
+        for video in np.split(everything, np.flatnonzero(video_starts(self._rows))[1:]):
+            first_cut = rng.integers(1, self.clip_length + 1)
+            fits = len(video) <= self.clip_length
+            clips += np.split(video, [] if fits else range(first_cut, len(video), self.clip_length))
+        if self._rarity is None:
+            chosen = rng.permutation(len(clips))
+        else:
+            odds = np.array([self._rarity[clip].mean() for clip in clips])
+            chosen = rng.choice(len(clips), 2 * len(clips), p=odds / odds.sum())  # more than enough
+        places = np.concatenate([clips[i] for i in chosen])
+        return places, np.concatenate([clips[i] == clips[i][0] for i in chosen])
+
+
+def _rarity(expressions: np.ndarray, balance: float) -> np.ndarray:
+    """A weight for each row, with mean 1. A row without an expression keeps its natural share."""
+    known = ~np.isnan(expressions)
+    weights = np.ones(len(expressions))
+    if known.any():
+        classes = expressions[known].astype(int)
+        rarity = np.bincount(classes, minlength=len(EXPRESSIONS))[classes] ** -float(balance)
+        weights[known] = rarity / rarity.mean()
+    return weights

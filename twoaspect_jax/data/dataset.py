@@ -1,0 +1,142 @@
+"""A split's images, checked once and packed by tensorflow-datasets for fast random access."""
+
+import contextlib
+import hashlib
+import io
+import os
+import shutil
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import cv2
+import numpy as np
+import tensorflow_datasets as tfds
+from filelock import FileLock
+from tqdm import tqdm
+
+from twoaspect_jax.data.annotations import Rows
+from twoaspect_jax.data.folder import Split
+from twoaspect_jax.data.images import as_face, decode, read_image
+from twoaspect_jax.data.timeline import Timeline
+from twoaspect_jax.errors import UserError, abridge
+from twoaspect_jax.files import cache_folder
+from twoaspect_jax.labels import FACE_SIZE
+from twoaspect_jax.prefetch import prefetch
+
+# Parsing a record costs about as much as decoding a face, so neighbours in time share one.
+FACES_PER_RECORD = 16
+RECORDS_PER_SHARD = 256  # the writer holds one shard in memory
+
+
+class AlignedFaces(tfds.core.ShardBasedBuilder):
+    """Encoded face crops in time order. Labels stay in the annotation files."""
+
+    VERSION = tfds.core.Version("1.0.0")
+
+    def __init__(self, split: Split, data_dir: Path):
+        self._split = split
+        self._problems: list[str] = []
+        super().__init__(data_dir=data_dir, file_format="array_record")
+
+    def _info(self) -> Any:
+        faces = tfds.features.Tensor(shape=(None,), dtype=np.str_)
+        features = tfds.features.FeaturesDict({"faces": faces})
+        return tfds.core.DatasetInfo(builder=self, features=features, disable_shuffling=True)
+
+    def _shard_iterators_per_split(self, dl_manager: Any) -> dict[str, list[Any]]:
+        count = len(self._split.rows)
+        firsts = range(0, count, FACES_PER_RECORD)
+        shards = [
+            firsts[i : i + RECORDS_PER_SHARD] for i in range(0, len(firsts), RECORDS_PER_SHARD)
+        ]
+        self._bar = tqdm(
+            total=count, desc=f"Preparing {self._split.rows.path.name}", unit=" images"
+        )
+        return {"faces": [partial(self._records, shard, shard is shards[-1]) for shard in shards]}
+
+    def _records(self, firsts: range, last_shard: bool) -> Iterator[tuple[int, dict[str, Any]]]:
+        for first, faces in zip(firsts, prefetch(self._pack, firsts, threads=4), strict=True):
+            self._bar.update(len(faces))
+            yield first, {"faces": np.array(faces, object)}
+        if last_shard:
+            self._bar.close()
+            if self._problems:
+                raise UserError(abridge(sorted(self._problems)))
+
+    def _pack(self, first: int) -> list[bytes]:
+        faces = []
+        for row, path in enumerate(self._split.paths[first : first + FACES_PER_RECORD], first):
+            try:
+                pixels, data = read_image(Path(path))
+            except UserError as error:
+                self._problems.append(f"{self._split.rows.place(row)}: {error}")
+                faces.append(b"")
+                continue
+            if (face := as_face(pixels)) is not pixels:
+                data = cv2.imencode(".png", face[..., ::-1])[1].tobytes()
+            faces.append(data)
+        return faces
+
+
+class _Source(threading.local):
+    """One reader for each thread: they are not safe to share."""
+
+    def __init__(self, builder: AlignedFaces):
+        self.records = builder.as_data_source(split="faces")
+
+
+@dataclass(frozen=True)
+class PreparedSplit:
+    """Rows, and where each one's face lies in the prepared data set."""
+
+    rows: Rows
+    index: np.ndarray
+    source: _Source
+
+    def __getitem__(self, chosen: np.ndarray) -> "PreparedSplit":
+        return PreparedSplit(self.rows[chosen], self.index[chosen], self.source)
+
+    def faces(self, chosen: np.ndarray) -> np.ndarray:
+        """uint8 [len(chosen), 112, 112, 3]."""
+        records, places = np.divmod(self.index[chosen], FACES_PER_RECORD)
+        packs = {record: self.source.records[record]["faces"] for record in set(records.tolist())}
+        faces = np.empty((len(records), FACE_SIZE, FACE_SIZE, 3), np.uint8)
+        for face, record, place in zip(faces, records.tolist(), places.tolist(), strict=True):
+            face[...] = decode(packs[record][place])
+        return faces
+
+
+def prepare(split: Split) -> PreparedSplit:
+    """Packs the images on first use, and again when any is added, removed or changed."""
+    timeline = Timeline.of(split.rows)
+    distinct = split[timeline.source]
+    source_name = hashlib.sha256(os.fsencode(split.rows.path.resolve())).hexdigest()[:16]
+    home = cache_folder("data") / source_name
+    folder = home / _fingerprint(distinct)
+    with FileLock(home.with_suffix(".lock")):  # of hosts that share a cache, one does the work
+        builder = AlignedFaces(distinct, folder)
+        if not builder.is_prepared():
+            shutil.rmtree(home, ignore_errors=True)  # older versions, and any that was cut off
+            _build(builder)
+    return PreparedSplit(split.rows, timeline.index, _Source(builder))
+
+
+def _build(builder: AlignedFaces) -> None:
+    # tensorflow-datasets narrates on standard output, which is for results.
+    tfds.disable_progress_bar()
+    with contextlib.redirect_stdout(io.StringIO()):
+        builder.download_and_prepare(
+            download_config=tfds.download.DownloadConfig(try_download_gcs=False)
+        )
+
+
+def _fingerprint(split: Split) -> str:
+    digest = hashlib.sha256()
+    for key, path in zip(split.rows.keys, split.paths, strict=True):
+        status = Path(path).stat()
+        digest.update(f"{key} {status.st_size} {status.st_mtime_ns}\n".encode())
+    return digest.hexdigest()[:16]

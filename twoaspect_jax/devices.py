@@ -1,0 +1,50 @@
+"""What the devices at hand are good at, and how work is spread over them."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+
+from twoaspect_jax.errors import UserError
+from twoaspect_jax.files import cache_folder
+
+
+def choose_precision(setting: str, device: Any) -> np.dtype:
+    """The activations' type. Parameters, statistics, smoothing and the loss stay in float32."""
+    if setting != "auto":
+        return jnp.dtype(setting)
+    if device.platform == "cpu":
+        return jnp.dtype("float32")  # XLA's CPU convolutions gain nothing from bf16
+    # NVIDIA's tensor cores came in generation 7 (V100, T4) and learnt bf16 in 8.
+    generation = str(getattr(device, "compute_capability", "")).split(".")[0]
+    if generation.isdigit() and int(generation) < 8:
+        return jnp.dtype("float16" if generation == "7" else "float32")
+    return jnp.dtype("bfloat16")
+
+
+def shardings(devices: Sequence[Any]) -> tuple[NamedSharding, NamedSharding]:
+    """One that copies an array to every device, and one that splits it by frame."""
+    mesh = Mesh(np.array(devices), ("frames",), axis_types=(AxisType.Auto,))
+    return NamedSharding(mesh, PartitionSpec()), NamedSharding(mesh, PartitionSpec("frames"))
+
+
+def tune_process() -> None:
+    """Process-wide settings. Commands apply them; importing the package changes nothing."""
+    if not jax.config.jax_compilation_cache_dir:  # type: ignore[attr-defined]
+        jax.config.update("jax_compilation_cache_dir", str(cache_folder("compiled")))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+
+
+@contextmanager
+def explain_out_of_memory(mend: str) -> Iterator[None]:
+    try:
+        yield
+    except (jax.errors.JaxRuntimeError, ValueError, MemoryError) as error:
+        signs = ("resource_exhausted", "out of memory")
+        if isinstance(error, MemoryError) or any(sign in str(error).lower() for sign in signs):
+            raise UserError(f"The device ran out of memory; {mend}.") from None
+        raise

@@ -1,0 +1,40 @@
+"""Mistakes that a user can mend, and how they reach the terminal."""
+
+import logging
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+PROBLEMS_SHOWN = 10
+
+
+class UserError(Exception):
+    """Its message names the file, the cause and the mend; it is shown without a traceback."""
+
+
+def abridge(problems: Sequence[str]) -> str:
+    """One problem a line, cut short where there are many."""
+    lines = list(problems[:PROBLEMS_SHOWN])
+    if len(problems) > PROBLEMS_SHOWN:
+        lines.append(f"... and {len(problems) - PROBLEMS_SHOWN:,} more")
+    return "\n".join(lines)
+
+
+@contextmanager
+def command_line() -> Iterator[None]:
+    """Wraps a program: logs go to standard error, and a user's mistake ends it in one message."""
+    logger = logging.getLogger("twoaspect_jax")
+    handler = logging.StreamHandler()
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+    try:
+        yield
+    except (UserError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        raise SystemExit(1) from None
+    except KeyboardInterrupt:
+        raise SystemExit(130) from None
+    finally:
+        logger.removeHandler(handler)
+        logger.propagate = True

@@ -1,0 +1,1 @@
+"""From face crops, photos and videos to predictions."""

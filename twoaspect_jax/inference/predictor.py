@@ -1,0 +1,188 @@
+"""The one predictor behind validation and every command.
+
+Faces to logits is heavy, has no state and runs in batches of one shape. Logits to outputs is tiny
+and runs along time. Logits are [frames, models, 22]: each model of an ensemble smooths its own.
+"""
+
+import copy
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from twoaspect_jax.devices import choose_precision, explain_out_of_memory, shardings
+from twoaspect_jax.labels import AU, EXPRESSION, OUTPUTS, VA
+from twoaspect_jax.model.layers import fold_batch_norm
+from twoaspect_jax.model.network import TwoAspect, Weights, assemble
+from twoaspect_jax.model.preprocessing import preprocess
+from twoaspect_jax.model.smoothing import reversed_timeline
+from twoaspect_jax.model.spec import ModelSpec
+from twoaspect_jax.weights.saved import SavedModel
+
+CPU_BATCH, ACCELERATOR_BATCH = (
+    8,
+    256,
+)  # frames a device; a CPU is fastest while its cache holds them
+SMOOTHING_CHUNK = 256  # one compiled length serves every video
+
+
+class Predictor:
+    def __init__(
+        self,
+        models: Sequence[SavedModel],
+        batch_size: int = 0,
+        mirror: bool | None = None,
+        precision: str = "auto",
+    ):
+        """`batch_size` 0 suits the device; `mirror` None leaves it to each model."""
+        devices = jax.local_devices()
+        usual = CPU_BATCH if devices[0].platform == "cpu" else ACCELERATOR_BATCH
+        self.batch_size = _shareable(batch_size or usual * len(devices))
+        self.models = list(models)
+        self.thresholds = [model.thresholds for model in models]
+        self.two_way = any(model.spec.smoothing == "bts" for model in models)
+        self._mirror = [model.mirror if mirror is None else mirror for model in models]
+        self._dtype = choose_precision(precision, devices[0])
+        copied, self._by_frame = shardings(devices)
+        # Flattened once: walking the modules at every call would cost milliseconds.
+        self._networks = [
+            jax.tree.flatten(for_inference(model.spec, jax.device_put(model.weights, copied)))
+            for model in models
+        ]
+
+    def with_batch_size(self, batch_size: int) -> "Predictor":
+        """Shares the weights on the devices."""
+        other = copy.copy(self)
+        other.batch_size = _shareable(batch_size)
+        return other
+
+    def stream_logits(self, batches: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
+        """Logits for each array of uint8 faces. The device works on the next while one is read."""
+        pending: deque[tuple[int, list[list[Array]]]] = deque()
+        with explain_out_of_memory("lower --batch-size, or eval.batch_size in training"):
+            for faces in batches:
+                pending.append((len(faces), self._start(faces)))
+                if len(pending) > 1:
+                    yield self._collect(*pending.popleft())
+            yield from (self._collect(*started) for started in pending)
+
+    def logits(self, faces: np.ndarray) -> np.ndarray:
+        (logits,) = self.stream_logits([faces])
+        return logits
+
+    def stages(self, faces: np.ndarray) -> dict[str, Any]:
+        """The first model's attention maps, perspectives and other stages, for up to one batch."""
+        leaves, structure = self._networks[0]
+        found = _stages(structure, leaves, self._on_devices(faces), self._dtype)
+        return jax.tree.map(lambda stage: np.asarray(stage)[: len(faces)], found)
+
+    def _on_devices(self, faces: np.ndarray) -> Array:
+        return jax.device_put(_padded(faces, self.batch_size), self._by_frame)
+
+    def _start(self, faces: np.ndarray) -> list[list[Array]]:
+        started = []
+        for first in range(0, len(faces), self.batch_size):
+            batch = self._on_devices(faces[first : first + self.batch_size])
+            members = zip(self._networks, self._mirror, strict=True)
+            started.append(
+                [_logits(s, leaves, batch, self._dtype, m) for (leaves, s), m in members]
+            )
+        return started
+
+    def _collect(self, count: int, started: list[list[Array]]) -> np.ndarray:
+        if not count:
+            return np.zeros((0, len(self.models), OUTPUTS), np.float32)
+        return np.concatenate([np.stack(batch, axis=1) for batch in started])[:count]
+
+    def smooth_one_way(
+        self,
+        logits: np.ndarray,
+        gaps: np.ndarray,
+        starts: np.ndarray,
+        state: np.ndarray | None = None,
+        backward: bool = False,
+    ) -> np.ndarray:
+        """The result's last row is the `state` from which a later call goes on."""
+        smoothed = np.empty_like(logits)
+        columns = gaps.astype(np.float32), starts
+        for member, (leaves, structure) in enumerate(self._networks):
+            last = np.zeros(OUTPUTS, np.float32) if state is None else state[member]
+            for first in range(0, len(logits), SMOOTHING_CHUNK):
+                part = slice(first, first + SMOOTHING_CHUNK)
+                chunk = [_padded(x[part], SMOOTHING_CHUNK) for x in (logits[:, member], *columns)]
+                result = np.asarray(_smooth(structure, leaves, *chunk, last, backward))
+                smoothed[part, member], last = result[: len(logits[part])], result[-1]
+        return smoothed
+
+    def smooth(self, logits: np.ndarray, gaps: np.ndarray, starts: np.ndarray) -> np.ndarray:
+        """Smooths whole videos that lie end to end, both ways with the models that do."""
+        smoothed = self.smooth_one_way(logits, gaps, starts)
+        if self.two_way:
+            timeline = reversed_timeline(gaps, starts)
+            backward = self.smooth_one_way(logits[::-1], *timeline, backward=True)[::-1]
+            both = [model.spec.smoothing == "bts" for model in self.models]
+            smoothed[:, both] = (smoothed[:, both] + backward[:, both]) / 2
+        return smoothed
+
+    def outputs(self, logits: np.ndarray) -> np.ndarray:
+        """[frames, 22]: valence, arousal and probabilities, averaged over the models."""
+        return to_outputs(logits, np).mean(axis=1)
+
+
+def to_outputs(logits: Any, xp: Any = jnp) -> Any:
+    """Clips valence and arousal, and turns the rest into probabilities, with NumPy or JAX."""
+    odds = xp.exp(logits[..., EXPRESSION] - logits[..., EXPRESSION].max(axis=-1, keepdims=True))
+    expressions, aus = (
+        odds / odds.sum(axis=-1, keepdims=True),
+        (1 + xp.tanh(logits[..., AU] / 2)) / 2,
+    )
+    return xp.concatenate([xp.clip(logits[..., VA], -1, 1), expressions, aus], axis=-1)
+
+
+def face_logits(model: TwoAspect, faces: Array, dtype: Any, mirror: bool) -> Array:
+    images = preprocess(faces, model.spec).astype(dtype)
+    if not mirror:
+        return model(images)["logits"]
+    return (
+        model(jnp.concatenate([images, images[:, :, ::-1]]))["logits"]
+        .reshape(2, -1, OUTPUTS)
+        .mean(0)
+    )
+
+
+@partial(jax.jit, static_argnums=0)
+def for_inference(spec: ModelSpec, weights: Weights) -> TwoAspect:
+    model = assemble(spec, weights)
+    fold_batch_norm(model)
+    return model
+
+
+@partial(jax.jit, static_argnums=(0, 3, 4))
+def _logits(structure: Any, leaves: list[Array], faces: Array, dtype: Any, mirror: bool) -> Array:
+    return face_logits(jax.tree.unflatten(structure, leaves), faces, dtype, mirror)
+
+
+@partial(jax.jit, static_argnums=(0, 3))
+def _stages(structure: Any, leaves: list[Array], faces: Array, dtype: Any) -> dict[str, Any]:
+    model = jax.tree.unflatten(structure, leaves)
+    return model(preprocess(faces, model.spec).astype(dtype))
+
+
+@partial(jax.jit, static_argnums=(0, 6))
+def _smooth(structure: Any, leaves: list[Array], *arguments: Any) -> Array:
+    return jax.tree.unflatten(structure, leaves).smooth_one_way(*arguments)
+
+
+def _shareable(batch_size: int) -> int:
+    """Rounded up, so that every device gets as many frames."""
+    return batch_size + -batch_size % jax.local_device_count()
+
+
+def _padded(rows: np.ndarray, length: int) -> np.ndarray:
+    missing = length - len(rows)
+    return np.pad(rows, [(0, missing)] + [(0, 0)] * (rows.ndim - 1)) if missing else rows

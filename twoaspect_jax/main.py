@@ -1,0 +1,67 @@
+"""Trains and validates a model. The same command resumes a run that was stopped."""
+
+import argparse
+import json
+import logging
+import sys
+from pathlib import Path
+
+from twoaspect_jax.config import add_override_flags, load_config, overrides_from, shipped_configs
+from twoaspect_jax.errors import command_line
+
+
+def parse(argv: list[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        "python -m twoaspect_jax.main",
+        usage="%(prog)s --config CONFIG [--workdir DIR] [--config.SETTING=VALUE ...]",
+        description=__doc__,
+        allow_abbrev=False,
+    )
+    parser.add_argument(
+        "--config", required=True, help=f"a file, or {', '.join(shipped_configs())}"
+    )
+    parser.add_argument("--workdir", metavar="DIR", help="where the run is kept (runs/CONFIG)")
+    cluster = parser.add_argument_group("several hosts (see docs/scaling.md)")
+    cluster.add_argument("--distributed", action="store_true", help="under Slurm or on a TPU pod")
+    cluster.add_argument("--coordinator", metavar="ADDRESS:PORT", help="of host 0, anywhere else")
+    cluster.add_argument("--hosts", type=int, help="how many, with --coordinator")
+    cluster.add_argument("--host", type=int, help="this one's number from 0, with --coordinator")
+    add_override_flags(parser)
+    arguments = parser.parse_args(argv)
+    if (
+        len({value is None for value in (arguments.coordinator, arguments.hosts, arguments.host)})
+        > 1
+    ):
+        parser.error("--coordinator, --hosts and --host go together")
+    return arguments
+
+
+def main(argv: list[str] | None = None) -> None:
+    arguments = parse(argv)
+    with command_line():
+        config = load_config(arguments.config, overrides_from(arguments))
+
+        from twoaspect_jax.devices import tune_process  # JAX loads only once the flags are good
+        from twoaspect_jax.training import hosts
+        from twoaspect_jax.training.loop import Interrupted, train_and_evaluate
+
+        tune_process()
+        if arguments.distributed or arguments.coordinator:
+            hosts.connect(arguments.coordinator, arguments.hosts, arguments.host)
+        if not hosts.is_leader():
+            logging.getLogger("twoaspect_jax").setLevel(logging.ERROR)
+        workdir = arguments.workdir or Path("runs", Path(arguments.config).stem)
+        try:
+            summary = train_and_evaluate(config, workdir)
+        except Interrupted as stop:
+            print(stop, file=sys.stderr)
+            raise SystemExit(130) from None
+        if hosts.is_leader():
+            figures = {
+                name: value for name, value in summary.items() if not isinstance(value, dict)
+            }
+            print(json.dumps(figures, indent=2))
+
+
+if __name__ == "__main__":
+    main()

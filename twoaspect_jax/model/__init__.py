@@ -1,0 +1,1 @@
+"""The network. Imports no data library, so it runs wherever JAX and Flax do."""

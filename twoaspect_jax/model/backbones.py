@@ -1,0 +1,32 @@
+"""A backbone turns [frames, size, size, 3] images into [frames, side, side, channels] maps."""
+
+from itertools import pairwise
+
+from flax import nnx
+from jax import Array
+
+from twoaspect_jax.model import dinov2
+from twoaspect_jax.model.inception import Inception
+from twoaspect_jax.model.layers import ConvUnit, Init, Mode
+from twoaspect_jax.model.spec import BACKBONES
+from twoaspect_jax.model.vgg import VGG16
+
+
+class Tiny(nnx.Module):
+    """Four strided convolutions, trained from scratch: for tests and quick experiments."""
+
+    def __init__(self, init: Init):
+        widths = pairwise((3, 16, 32, 48, BACKBONES["tiny"].channels))
+        self.units = nnx.List([ConvUnit(a, b, (3, 3), init, stride=2) for a, b in widths])
+
+    def __call__(self, x: Array, mode: Mode) -> Array:
+        for unit in self.units:
+            x = mode.run(unit, x)
+        return x
+
+
+def build_backbone(name: str, init: Init) -> Inception | VGG16 | dinov2.DINOv2 | Tiny:
+    if name.startswith("dinov2"):
+        width = BACKBONES[name].channels
+        return dinov2.DINOv2(width, dinov2.DEPTHS[width], width == dinov2.GATED_WIDTH, init)
+    return {"inception": Inception, "vgg16": VGG16, "tiny": Tiny}[name](init)

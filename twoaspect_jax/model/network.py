@@ -1,0 +1,127 @@
+"""The Two-Aspect model. Every variant is a setting of this one class.
+
+images -> backbone -> regions -> perspectives -> task features -> classifiers | smoothing
+          each frame alone, no state                                          | along time
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+
+from twoaspect_jax.labels import AUS, EXPRESSIONS, OUTPUTS
+from twoaspect_jax.model import smoothing
+from twoaspect_jax.model.backbones import build_backbone
+from twoaspect_jax.model.interaction import (
+    QUERIES,
+    Perspectives,
+    QueryFusion,
+    SMMFusion,
+    TaskFeatures,
+)
+from twoaspect_jax.model.layers import EVALUATION, Init, Linear, Mode, blank_init, constant, weight
+from twoaspect_jax.model.regions import RegionAttention, RegionEncoders
+from twoaspect_jax.model.spec import BACKBONES, ModelSpec
+
+Weights = dict[str, Any]  # arrays by path, such as "classifiers/va/kernel"
+
+
+class Classifiers(nnx.Module):
+    def __init__(self, width: int, init: Init):
+        self.va = Linear(width, 2, init)
+        self.expression = Linear(width, len(EXPRESSIONS), init)
+        self.au_kernel = weight(init, (len(AUS), width), width)  # AU i reads feature i alone
+        self.au_bias = weight(init, (len(AUS),), width)
+
+    def __call__(self, features: TaskFeatures) -> Array:
+        """Gives [frames, 22] logits; valence and arousal are unclipped."""
+        va, expression = (
+            self.va(features["va"][:, 0]),
+            self.expression(features["expression"][:, 0]),
+        )
+        au = (features["au"] * self.au_kernel[...]).sum(axis=-1) + self.au_bias[...]
+        return jnp.concatenate([va, expression, au], axis=-1)
+
+
+class TwoAspect(nnx.Module):
+    def __init__(self, spec: ModelSpec, init: Init = blank_init):
+        self.spec = spec
+        self.backbone = build_backbone(spec.backbone, init)
+        width = channels = BACKBONES[spec.backbone].channels
+        if spec.interaction != "none":
+            width = spec.region_width
+            self.attention = RegionAttention(channels, spec.regions, init)
+            self.encoders = RegionEncoders(channels, spec.regions, width, init)
+            self.perspectives = Perspectives(spec, init)
+            self.fusion = (SMMFusion if spec.interaction == "smm" else QueryFusion)(spec, init)
+        self.classifiers = Classifiers(width, init)
+
+        memory = smoothing.TimeMemory if spec.time_aware else smoothing.RowMemory
+        self.forward_memory = memory() if spec.smoothing != "none" else None
+        self.backward_memory = memory() if spec.smoothing == "bts" else None
+        opens = spec.initial_state and spec.smoothing != "none"
+        self.initial_state = nnx.Dict({task: constant(width, 1) for task in QUERIES if opens})
+
+    def __call__(self, images: Array, mode: Mode = EVALUATION) -> dict[str, Any]:
+        """Preprocessed images to unsmoothed "logits", with the stages on the way by name."""
+        return self.head(self.backbone(images, mode), mode)
+
+    def head(self, feature_map: Array, mode: Mode = EVALUATION) -> dict[str, Any]:
+        if self.spec.interaction == "none":
+            pooled = feature_map.mean(axis=(1, 2), dtype=jnp.float32)[:, None]
+            return {"logits": self.classifiers(dict.fromkeys(QUERIES, pooled))}
+        attention = self.attention(feature_map, mode)
+        regions = self.encoders(feature_map, attention, mode)  # float32 from here on
+        perspectives = self.perspectives(regions, mode)
+        features = self.fusion(regions, perspectives)
+        return {
+            "attention": attention,
+            "regions": regions,
+            "perspectives": perspectives,
+            "features": features,
+            "logits": self.classifiers(features),
+        }
+
+    def smooth_one_way(
+        self, logits: Array, gaps: Array, starts: Array, state: Array, backward: bool = False
+    ) -> Array:
+        """One pass over rows in the order given. Its last row is the state that continues it."""
+        memory = self.backward_memory if backward else self.forward_memory
+        if memory is None:
+            return logits
+        opening = None
+        if len(self.initial_state) and not backward:
+            features = {task: self.initial_state[task][...][None, None] for task in QUERIES}
+            opening = self.classifiers(features)[0]
+        return smoothing.smooth(logits, gaps, starts, state, memory, opening)
+
+    def smooth(self, logits: Array, gaps: Array, starts: Array) -> Array:
+        """Smooths whole clips that lie end to end; the first row must be a start."""
+
+        def one_way(logits: Array, gaps: Array, starts: Array, backward: bool) -> Array:
+            return self.smooth_one_way(logits, gaps, starts, jnp.zeros(OUTPUTS), backward)
+
+        forward = one_way(logits, gaps, starts, False)
+        if self.backward_memory is None:
+            return forward
+        backward = one_way(logits[::-1], *smoothing.reversed_timeline(gaps, starts), True)
+        return (forward + backward[::-1]) / 2
+
+
+def variables(module: nnx.Module, kind: type = nnx.Variable) -> dict[str, nnx.Variable]:
+    found = ((path, node) for path, node in nnx.iter_graph(module) if isinstance(node, kind))
+    return {"/".join(map(str, path)): variable for path, variable in found}
+
+
+def weights_of(module: nnx.Module, kind: type = nnx.Variable) -> Weights:
+    return {name: variable.get_value() for name, variable in variables(module, kind).items()}
+
+
+def assemble(spec: ModelSpec, weights: Mapping[str, Any]) -> TwoAspect:
+    """The model that holds these weights. They may be tracers, so this works inside jax.jit."""
+    model = TwoAspect(spec)
+    for name, variable in variables(model).items():
+        variable.set_value(weights[name])
+    return model

@@ -1,0 +1,55 @@
+"""The README.md of an exported model. It names no path of the machine that trained it."""
+
+import dataclasses
+from pathlib import Path
+
+from twoaspect_jax.reports.tables import TITLES, interval, markdown_table, number
+from twoaspect_jax.weights import checkpoints
+from twoaspect_jax.weights.loading import RUN_RECORD
+from twoaspect_jax.weights.saved import SavedModel, read_json
+
+CARD = """\
+---
+library_name: twoaspect-jax
+tags: [facial-expression-recognition, action-units, valence-arousal, jax]
+---
+
+# A Two-Aspect model for facial affect
+
+It gives 12 action units, 8 expressions, valence and arousal for each face in each frame. The
+architecture is from Sun et al., arXiv 2207.11389.
+
+    twoaspect predict THIS_MODEL video.mp4 --out video.csv
+
+## Model
+
+{settings}
+## Validation
+
+{validation}
+## Use and limits
+
+The outputs describe how a face looks, not what a person feels. Do not base decisions about people
+on them. The terms of the training data bind these weights: state that data and its terms here
+before you share them.
+"""
+
+
+def model_card(model: SavedModel, source: Path) -> str:
+    settings = [[name, str(value)] for name, value in dataclasses.asdict(model.spec).items()]
+    return CARD.format(
+        settings=markdown_table([["Setting", "Value"], *settings]), validation=_validation(source)
+    )
+
+
+def _validation(source: Path) -> str:
+    if not (source / RUN_RECORD).is_file():
+        return "No scores came with these weights; `twoaspect evaluate` measures them.\n"
+    scores = checkpoints.saved_scores(source)[checkpoints.best_step(source)]
+    config = read_json(source / RUN_RECORD)["config"]
+    rows = [[TITLES[n], number(scores[n]), interval(scores["interval_95"][n])] for n in TITLES]
+    drawn = "" if config["data.root"] else " This model knows only drawn faces, not real ones."
+    return (
+        f"The best epoch, {scores['epoch']}, on {scores['rows']:,} rows of {scores['videos']:,} "
+        f"videos.{drawn}\n\n{markdown_table([['', 'Value', '95% interval'], *rows])}"
+    )

@@ -1,0 +1,31 @@
+"""The HTML report. It holds its own pictures, and has no script and no link to anything."""
+
+import base64
+import io
+from collections.abc import Sequence
+
+import jinja2
+import matplotlib
+from matplotlib.figure import Figure
+
+from twoaspect_jax.labels import AU, AUS, EXPRESSION, VA
+from twoaspect_jax.reports import figures, tables
+from twoaspect_jax.reports.runs import RunStudy
+from twoaspect_jax.reports.style import PLOT_STYLE
+
+
+def render_page(runs: Sequence[RunStudy]) -> str:
+    templates = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "."), autoescape=True)
+    templates.filters.update(png=_data_address, number=tables.number, interval=tables.interval)
+    mu_columns = {"Valence, arousal": VA.start, "Expression": EXPRESSION.start}
+    mu_columns |= {au: AU.start + index for index, au in enumerate(AUS)}
+    with matplotlib.rc_context(PLOT_STYLE):
+        return templates.get_template("page.html").render(
+            runs=runs, figures=figures, titles=tables.TITLES, mu_columns=mu_columns
+        )
+
+
+def _data_address(figure: Figure) -> str:
+    buffer = io.BytesIO()
+    figure.savefig(buffer, format="png", metadata={"Software": None})
+    return "data:image/png;base64," + base64.b64encode(buffer.getvalue()).decode()

@@ -1,0 +1,1 @@
+"""The challenge's score, AU thresholds and submissions. Needs only NumPy."""

@@ -1,0 +1,57 @@
+"""The paper's augmentation, frame by frame, on the device."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from twoaspect_jax.model.preprocessing import resample, resize_matrix, to_planes
+from twoaspect_jax.model.spec import ModelSpec
+
+ENLARGEMENT = 228 / 224  # before the random crop
+JITTER_CHANCE, JITTER, HUE_JITTER = 0.8, 0.4, 0.1
+
+
+def augment(key: Array, faces: Array, spec: ModelSpec) -> Array:
+    """uint8 [frames, 112, 112, 3] to a backbone's input. Colour comes first, on fewer pixels."""
+    chance, *colour, top, left, mirror = jax.random.uniform(key, (8, len(faces), 1, 1))
+    brightness, contrast, saturation, hue = (
+        jnp.where(chance < JITTER_CHANCE, 2 * draw - 1, 0) for draw in colour
+    )
+    factors = (1 + JITTER * change for change in (brightness, contrast, saturation))
+    planes = jitter(to_planes(faces), *factors, hue=HUE_JITTER * hue)
+
+    # Resizing, cropping and mirroring are all one matrix an axis.
+    size, enlarged = spec.image_size, round(spec.image_size * ENLARGEMENT)
+    matrix = resize_matrix(faces.shape[1], enlarged)
+    top, left = ((draw[:, 0] * (enlarged - size + 1)).astype(int) for draw in (top, left))
+    line = jnp.arange(size)
+    columns = left + jnp.where(mirror[:, 0] < 0.5, line[::-1], line)
+    return resample(planes, matrix[top + line], matrix[columns], spec)
+
+
+def jitter(
+    planes: Array, brightness: Array, contrast: Array, saturation: Array, hue: Array
+) -> Array:
+    """torchvision's four adjustments, in this order, on [3, frames, rows, columns] in [0, 1]."""
+
+    def blend(planes: Array, other: Array | float, factor: Array) -> Array:
+        return jnp.clip(other + factor * (planes - other), 0, 1)
+
+    def grey(planes: Array) -> Array:
+        return 0.2989 * planes[0] + 0.587 * planes[1] + 0.114 * planes[2]
+
+    planes = blend(planes, 0.0, brightness)
+    planes = blend(planes, grey(planes).mean(axis=(1, 2), keepdims=True), contrast)
+    return _rotate_hue(blend(planes, grey(planes), saturation), hue)
+
+
+def _rotate_hue(planes: Array, turns: Array) -> Array:
+    red, green, blue = planes
+    value = jnp.maximum(jnp.maximum(red, green), blue)
+    chroma = value - jnp.minimum(jnp.minimum(red, green), blue)
+    # Hue is counted in sixths of a turn and times the chroma, which spares a division.
+    hue = jnp.where(value == green, blue - red + 2 * chroma, red - green + 4 * chroma)
+    hue = jnp.where(value == red, green - blue, hue) + 6 * turns * chroma
+    angle = hue + jnp.array([5.0, 3.0, 1.0]).reshape(3, 1, 1, 1) * chroma
+    angle += 6 * chroma * ((angle < 0).astype(angle.dtype) - (angle >= 6 * chroma))
+    return value - jnp.clip(jnp.minimum(angle, 4 * chroma - angle), 0, chroma)

@@ -1,0 +1,105 @@
+"""The rows that a config trains and validates on, and the batches made of them."""
+
+import hashlib
+import os
+from collections.abc import Generator
+from pathlib import Path
+
+import jax
+import numpy as np
+from jax.sharding import Sharding
+from ml_collections import ConfigDict
+
+from twoaspect_jax.data.annotations import Rows
+from twoaspect_jax.data.clips import ClipSampler
+from twoaspect_jax.data.dataset import PreparedSplit, prepare
+from twoaspect_jax.data.drawn import drawn_folder
+from twoaspect_jax.data.folder import LAYOUT, Split, open_split
+from twoaspect_jax.data.folds import video_folds
+from twoaspect_jax.data.timeline import time_order
+from twoaspect_jax.errors import UserError
+from twoaspect_jax.prefetch import prefetch
+from twoaspect_jax.training import hosts
+from twoaspect_jax.training.step import Batch
+
+LOADER_THREADS = min(os.cpu_count() or 1, 8)
+
+
+def data_root(data: ConfigDict) -> Path:
+    if data.root:
+        return Path(data.root).expanduser()
+    if data.drawn_people:
+        return drawn_folder(data.drawn_people)
+    raise UserError(
+        "This config trains on s-Aff-Wild2, which is not included. The ABAW challenge's organisers "
+        "give it out under an agreement: register for its multi-task learning track.\n"
+        f"Then add --config.data.root=DATA, where DATA holds {LAYOUT}.\n"
+        "--config=demo runs without any data."
+    )
+
+
+def source_split(data: ConfigDict, name: str) -> Split:
+    folders = [Path(folder).expanduser() for folder in data.image_folders.split(",") if folder]
+    return open_split(data_root(data), name, folders, data.skip_missing_images)
+
+
+def validation_split(data: ConfigDict) -> Split:
+    """The validation file's rows or, with folds, the training rows that are held out."""
+    split = source_split(data, "training" if data.folds else "validation")
+    if data.folds:
+        split = split[video_folds(split.rows.videos, data.folds) == data.fold]
+    if np.isnan(split.rows.labels).all():
+        mend = "lower data.folds" if data.folds else "add rows with labels"
+        raise UserError(f"{split.rows.path} has no labelled row to validate on; {mend}.")
+    return split
+
+
+def load_data(data: ConfigDict) -> tuple[PreparedSplit, PreparedSplit]:
+    """Training and validation rows. Every fault in the files is found before training starts."""
+    training, validation = source_split(data, "training"), validation_split(data)
+    held_out = np.isin(training.rows.lines, validation.rows.lines if data.folds else [])
+    usable = _usable(training.rows, ~held_out, data)
+    prepared = prepare(training)
+    return prepared[usable], prepared[held_out] if data.folds else prepare(validation)
+
+
+def _usable(rows: Rows, chosen: np.ndarray, data: ConfigDict) -> np.ndarray:
+    def require(usable: np.ndarray, reason: str) -> np.ndarray:
+        if not usable.any():
+            lines = f"lines {rows.lines.min()} to {rows.lines.max()}"
+            raise UserError(f"{rows.path}, {lines}: no row is usable, as {reason}.")
+        return usable
+
+    labelled = ~np.isnan(rows.labels).all(axis=1)
+    chosen = require(chosen & labelled, "none has a label; add labels for at least one task")
+    if not data.keep_partial_labels:
+        mend = "add --config.data.keep_partial_labels=True"
+        chosen = require(chosen & rows.complete, f"none has all three tasks' labels; {mend}")
+    videos = np.unique(rows.videos, return_inverse=True)[1]
+    long_enough = np.bincount(videos, chosen)[videos] >= data.min_video_rows
+    mend = "lower --config.data.min_video_rows"
+    return require(chosen & long_enough, f"no video has {data.min_video_rows} such rows; {mend}")
+
+
+def digest(*splits: PreparedSplit) -> str:
+    """Of the rows and their labels, wherever the files lie and however they were saved."""
+    total = hashlib.sha256()
+    for split in splits:
+        order = time_order(split.rows)
+        total.update("\n".join(split.rows.keys[order]).encode())
+        total.update((np.nan_to_num(split.rows.labels[order], nan=-5) + 0.0).tobytes())  # no -0
+    return total.hexdigest()[:16]
+
+
+def batches(
+    split: PreparedSplit, sampler: ClipSampler, steps: range, sharding: Sharding
+) -> Generator[Batch, None, None]:
+    """Decoded ahead and already on the devices. Each host reads only its share of the frames."""
+    mine = hosts.my_share(sampler.batch_size)
+
+    def load(step: int) -> Batch:
+        rows, gaps, starts = (column[mine] for column in sampler.batch(step))
+        share = Batch(split.faces(rows), split.rows.labels[rows].astype(np.float32), gaps, starts)
+        return jax.make_array_from_process_local_data(sharding, share)
+
+    return prefetch(load, steps, LOADER_THREADS)

@@ -1,0 +1,223 @@
+"""A training run from its config to its summary."""
+
+import logging
+import math
+import os
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from clu import parameter_overview
+from ml_collections import ConfigDict
+
+from twoaspect_jax.config import check_config
+from twoaspect_jax.data.clips import ClipSampler
+from twoaspect_jax.devices import explain_out_of_memory, shardings
+from twoaspect_jax.errors import UserError
+from twoaspect_jax.files import PathLike, write_text
+from twoaspect_jax.scoring.metrics import HEADLINE
+from twoaspect_jax.training import hosts, inputs, workdir
+from twoaspect_jax.training.losses import ClassWeights
+from twoaspect_jax.training.progress import PATIENCE, Progress
+from twoaspect_jax.training.start import initial_model
+from twoaspect_jax.training.state import TrainState
+from twoaspect_jax.training.step import Losses, learning_rate_schedule, make_train_step
+from twoaspect_jax.training.validation import validate
+from twoaspect_jax.weights.checkpoints import Checkpoint, CheckpointWriter, latest_checkpoint
+from twoaspect_jax.weights.saved import SavedModel
+
+log = logging.getLogger(__name__)
+
+UNPROFILED_STEPS = 3  # compilation and warm-up stay out of a trace
+
+
+class Interrupted(Exception):
+    """The run was asked to stop, and has saved a checkpoint."""
+
+
+def train_and_evaluate(config: ConfigDict, folder: PathLike) -> dict[str, Any]:
+    """Trains, or goes on from the folder's latest checkpoint. Gives the summary."""
+    check_config(config)
+    if config.train.batch_size % jax.device_count():
+        raise UserError(f"train.batch_size must be a multiple of the {jax.device_count()} devices.")
+    if "://" in str(folder):
+        raise UserError(f"{folder} is an address; mount the bucket and give its path as --workdir.")
+    folder = Path(folder).expanduser()
+    inputs.data_root(config.data)  # without data, stop before a workdir is made
+    with ExitStack() as held:
+        hosts.from_leader(lambda: held.enter_context(workdir.claim(folder, config)))
+        mend = "lower train.batch_size or set train.rematerialize=True"
+        with explain_out_of_memory(mend):
+            Run(config, folder).train()
+        return hosts.from_leader(lambda: workdir.write_summary(folder))
+
+
+class Run:
+    def __init__(self, config: ConfigDict, folder: Path):
+        self.config, self.folder = config, folder
+        data, train = config.data, config.train
+        self.training, self.validation = inputs.load_data(data)
+        rows = self.training.rows
+        self.sampler = ClipSampler(
+            rows, train.batch_size, data.clip_length, config.seed, data.balance
+        )
+        self.steps_per_epoch = train.steps_per_epoch or self.sampler.steps_per_pass
+
+        start = hosts.from_leader(self._open_workdir)
+        self.spec = start.model.spec
+        self.steps = range(start.step, train.epochs * self.steps_per_epoch)
+        self.copied, self.by_frame = shardings(jax.devices())
+        state = TrainState.create(
+            self.spec, start.model.weights, config.model.freeze_backbone, train.average_decay > 0
+        )
+        self.state = self._to_devices(state.restore(start.training))
+        weights = (
+            ClassWeights.from_labels(rows.labels) if config.loss.class_weights else ClassWeights()
+        )
+        self.train_step = make_train_step(
+            self.spec, config, weights, self.steps.stop, jax.devices()
+        )
+        self.metrics: workdir.MetricsLog | None = None  # these two exist on the leader alone
+        self.checkpoints: CheckpointWriter | None = None
+
+    def _open_workdir(self) -> Checkpoint:
+        start = latest_checkpoint(self.folder) or Checkpoint(0, initial_model(self.config), {})
+        digest = inputs.digest(self.training, self.validation)
+        workdir.record_launch(self.folder, self.config, digest, start.step)
+        overview = parameter_overview.get_parameter_overview(
+            start.model.weights, include_stats=False
+        )
+        write_text(self.folder / "parameters.txt", overview + "\n")
+        log.info(
+            "%s: %s training rows, %s validation rows, %d x %s, %s.",
+            self.folder,
+            *(f"{len(split.rows):,}" for split in (self.training, self.validation)),
+            jax.device_count(),
+            jax.devices()[0].device_kind,
+            f"resuming after step {start.step}" if start.step else "a new run",
+        )
+        return start
+
+    def _to_devices(self, tree: Any) -> Any:
+        # Copies, because a step overwrites its state, and a CPU device would share NumPy's memory.
+        return jax.make_array_from_process_local_data(self.copied, jax.tree.map(np.array, tree))
+
+    def train(self) -> None:
+        if not self.steps:
+            return
+        train = self.config.train
+        with ExitStack() as held:
+            stop_asked = held.enter_context(_stop_requests())
+            if hosts.is_leader():
+                (self.folder / workdir.SUMMARY).unlink(missing_ok=True)  # a shorter run's
+                self.metrics = workdir.MetricsLog(self.folder, self.steps.start)
+                held.callback(self.metrics.close)
+                self.checkpoints = held.enter_context(closing(CheckpointWriter(self.folder)))
+            schedule = jax.jit(learning_rate_schedule(train.learning_rate, self.steps.stop))
+            progress = Progress(
+                self.steps, self.steps_per_epoch, train.batch_size, schedule, self.metrics
+            )
+            held.callback(progress.bar.close)
+            saved_at = time.monotonic()
+            for step in held.enter_context(closing(self._take_steps(progress))):
+                epoch_ends = step % self.steps_per_epoch == 0
+                # Agreeing makes hosts wait for each other, so several do it only now and then.
+                if jax.process_count() > 1 and step % train.log_every and not epoch_ends:
+                    continue
+                due = time.monotonic() - saved_at > 60 * train.checkpoint_minutes
+                stop, due = hosts.on_any_host(stop_asked.is_set(), due)
+                if epoch_ends or due or stop or progress.diverged:
+                    progress.catch_up()
+                    self._save(step, progress if epoch_ends else None)
+                    saved_at = time.monotonic()
+                if progress.diverged:
+                    raise UserError(
+                        f"The loss was not finite for {PATIENCE} steps in a row. The last good state "
+                        f"is kept in {self.folder}; start a run with a lower train.learning_rate, or "
+                        "with train.precision=float32."
+                    )
+                if stop and step < self.steps.stop:
+                    raise Interrupted(
+                        f"Stopped after step {step}; the same command goes on from there."
+                    )
+
+    def _take_steps(self, progress: Progress) -> Any:
+        """Yields each step's number once it is queued on the devices."""
+        train = self.config.train
+        no_losses = losses = self._to_devices(Losses.empty())
+        key = self._to_devices(jax.random.PRNGKey(self.config.seed))
+        batches = inputs.batches(self.training, self.sampler, self.steps, self.by_frame)
+        first_traced = min(self.steps.start + UNPROFILED_STEPS, self.steps.stop - 1)
+        with closing(batches), ExitStack() as trace:
+            for step, batch in enumerate(batches, self.steps.start + 1):
+                if step == self.steps.start + 1:
+                    compiled = self.train_step.lower(self.state, losses, batch, key).compile()
+                    _check_memory(compiled)
+                if train.profile_steps and step == first_traced + 1 and hosts.is_leader():
+                    trace.enter_context(jax.profiler.trace(self.folder / "tensorboard"))
+                self.state, losses, finite = compiled(self.state, losses, batch, key)
+                logs = step % train.log_every == 0 or step % self.steps_per_epoch == 0
+                progress.follow(step, finite, losses if logs else None)
+                losses = no_losses if logs else losses
+                if train.profile_steps and step == first_traced + train.profile_steps:
+                    progress.catch_up()
+                    trace.close()
+                yield step
+
+    def _save(self, step: int, progress: Progress | None) -> None:
+        """With `progress`, an epoch has ended, and the model is validated first."""
+        state = jax.tree.map(np.array, jax.device_get(self.state))
+        model, scores = (
+            SavedModel(self.spec, state.model_weights, mirror=self.config.eval.mirror),
+            None,
+        )
+        if progress:
+            model, scores = validate(model, self.validation, self.config)
+            epoch = math.ceil(step / self.steps_per_epoch)
+            scores |= {"epoch": epoch, "skipped_steps": int(state.skipped)}
+            if self.metrics:
+                names = (*HEADLINE, "accuracy_expression", "skipped_steps")
+                self.metrics.write(
+                    "validation", step, epoch, {name: scores[name] for name in names}
+                )
+                shown = (
+                    f"{name} {scores[name]:.3f}" for name in names[:-1] if scores[name] is not None
+                )
+                progress.bar.clear()
+                log.info("Epoch %d: %s", epoch, ", ".join(shown))
+        if self.checkpoints:
+            self.checkpoints.save(Checkpoint(step, model, state.training_arrays(), scores))
+
+
+def _check_memory(compiled: Any) -> None:
+    """A CPU run that needs too much is killed by the system, with no word of why."""
+    if jax.default_backend() == "cpu":
+        needed = compiled.memory_analysis().temp_size_in_bytes * jax.local_device_count()
+        if needed > os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"):
+            raise MemoryError
+
+
+@contextmanager
+def _stop_requests() -> Iterator[threading.Event]:
+    """The first SIGTERM or Ctrl-C asks for a checkpoint and a stop; a second ends the run at once."""
+    asked = threading.Event()
+
+    def ask(*_: object) -> None:
+        if asked.is_set():
+            raise KeyboardInterrupt
+        asked.set()
+
+    in_main_thread = threading.current_thread() is threading.main_thread()
+    signals = (signal.SIGINT, signal.SIGTERM) if in_main_thread else ()
+    earlier = {number: signal.signal(number, ask) for number in signals}
+    try:
+        yield asked
+    finally:
+        for number, handler in earlier.items():
+            signal.signal(number, handler)

@@ -1,0 +1,1 @@
+"""Weights on disk: model folders, checkpoints and PyTorch files."""
