@@ -118,7 +118,7 @@ class Stream:
         self._count, self._time = 0, -math.inf
 
     def push(self, image: np.ndarray, time: float | None = None) -> Frame:
-        """Predicts the next RGB frame at once. `time` is in seconds; without it, frames keep `fps`."""
+        """Predicts the next RGB frame at once. `time` is in seconds; by default, 1 / fps later."""
         if time is None:
             time = self._time + 1 / self._fps if self._count else 0.0
         if not self._time <= time < math.inf:

@@ -32,8 +32,8 @@ def shardings(devices: Sequence[Any]) -> tuple[NamedSharding, NamedSharding]:
     return NamedSharding(mesh, PartitionSpec()), NamedSharding(mesh, PartitionSpec("frames"))
 
 
-def tune_process() -> None:
-    """Process-wide settings. Commands apply them; importing the package changes nothing."""
+def use_compilation_cache() -> None:
+    """Commands call this; importing the package changes none of JAX's settings."""
     if not jax.config.jax_compilation_cache_dir:  # type: ignore[attr-defined]
         jax.config.update("jax_compilation_cache_dir", str(cache_folder("compiled")))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)

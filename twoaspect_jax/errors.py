@@ -33,7 +33,8 @@ def command_line() -> Iterator[None]:
     except (UserError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         raise SystemExit(1) from None
-    except KeyboardInterrupt:
+    except KeyboardInterrupt as stop:
+        print(stop, file=sys.stderr)
         raise SystemExit(130) from None
     finally:
         logger.removeHandler(handler)

@@ -3,7 +3,6 @@
 import argparse
 import json
 import logging
-import sys
 from pathlib import Path
 
 from twoaspect_jax.config import add_override_flags, load_config, overrides_from, shipped_configs
@@ -41,21 +40,19 @@ def main(argv: list[str] | None = None) -> None:
     with command_line():
         config = load_config(arguments.config, overrides_from(arguments))
 
-        from twoaspect_jax.devices import tune_process  # JAX loads only once the flags are good
+        from twoaspect_jax.devices import (
+            use_compilation_cache,
+        )  # JAX loads only once the flags are good
         from twoaspect_jax.training import hosts
-        from twoaspect_jax.training.loop import Interrupted, train_and_evaluate
+        from twoaspect_jax.training.loop import train_and_evaluate
 
-        tune_process()
+        use_compilation_cache()
         if arguments.distributed or arguments.coordinator:
             hosts.connect(arguments.coordinator, arguments.hosts, arguments.host)
         if not hosts.is_leader():
             logging.getLogger("twoaspect_jax").setLevel(logging.ERROR)
         workdir = arguments.workdir or Path("runs", Path(arguments.config).stem)
-        try:
-            summary = train_and_evaluate(config, workdir)
-        except Interrupted as stop:
-            print(stop, file=sys.stderr)
-            raise SystemExit(130) from None
+        summary = train_and_evaluate(config, workdir)
         if hosts.is_leader():
             figures = {
                 name: value for name, value in summary.items() if not isinstance(value, dict)

@@ -55,11 +55,11 @@ def add_json(parser: ArgumentParser) -> None:
 
 
 def load_predictor(arguments: Namespace) -> "Predictor":
-    from twoaspect_jax.devices import tune_process
+    from twoaspect_jax.devices import use_compilation_cache
     from twoaspect_jax.inference.predictor import Predictor
     from twoaspect_jax.weights.loading import load_model
 
-    tune_process()
+    use_compilation_cache()
     models = [load_model(model) for model in arguments.models]
     return Predictor(models, arguments.batch_size, arguments.mirror)
 

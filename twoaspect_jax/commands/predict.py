@@ -42,7 +42,7 @@ def run(arguments: Namespace) -> None:
     from tqdm import tqdm
 
     from twoaspect_jax import api
-    from twoaspect_jax.devices import tune_process
+    from twoaspect_jax.devices import use_compilation_cache
     from twoaspect_jax.inference.media import count_frames
     from twoaspect_jax.inference.results import csv_rows, csv_writer
 
@@ -51,7 +51,7 @@ def run(arguments: Namespace) -> None:
     read = chain(read, map(Path, arguments.inputs), filter(None, [arguments.detector]))
     protect_inputs([arguments.out, arguments.overlay, arguments.plot], read)
     drawings = _drawings(arguments, clips)
-    tune_process()
+    use_compilation_cache()
     settings = ("aligned", "detector", "detection_size", "batch_size", "mirror")
     model = api.load(*models, **{name: getattr(arguments, name) for name in settings})
 

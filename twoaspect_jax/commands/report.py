@@ -14,12 +14,12 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    from twoaspect_jax.devices import tune_process
+    from twoaspect_jax.devices import use_compilation_cache
     from twoaspect_jax.reports.page import render_page
     from twoaspect_jax.reports.runs import study_run
 
     protect_inputs([arguments.out], options.model_files(arguments.workdirs))
-    tune_process()
+    use_compilation_cache()
     runs = [study_run(workdir, arguments.data) for workdir in arguments.workdirs]
     protect_inputs([arguments.out], [run.rows.path for run in runs])
     write_text(arguments.out, render_page(runs))

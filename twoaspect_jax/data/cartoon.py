@@ -132,7 +132,7 @@ def _draw_mouth(canvas: Canvas, person: Person, valence: float, au: dict[int, fl
 
 
 def photograph(face: np.ndarray, pose: np.ndarray, hand: float | None, skin: Colour) -> np.ndarray:
-    """Applies pose and light, six numbers of about unit size, and a hand `hand` of the way across."""
+    """Applies pose and light, six numbers of about unit size. `hand` is how far across one is."""
     tilt, zoom, right, down, brightness, sidelight = pose
     matrix = cv2.getRotationMatrix2D((FACE_SIZE / 2, FACE_SIZE / 2), 4 * tilt, 1 + 0.03 * zoom)
     matrix[:, 2] += 2 * right, 2 * down

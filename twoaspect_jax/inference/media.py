@@ -101,7 +101,7 @@ def _sequence(files: tuple[Path, ...]) -> Clip:
 def _open(path: Path) -> Any:
     # A playlist in disguise must not reach the network, nor a huge frame be decoded while probing.
     options = {"protocol_whitelist": "file", "max_pixels": str(MAX_PIXELS)}
-    return av.open(str(path.resolve()), options=options, metadata_errors="replace")
+    return av.open(str(path.resolve()), options=options)
 
 
 def read_video(path: Path) -> Iterator[Picture]:

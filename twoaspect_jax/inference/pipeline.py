@@ -1,4 +1,4 @@
-"""Pictures to frames of predictions: detect, track, run the network in batches, smooth each face."""
+"""Pictures to predictions: detect, track, run the network in batches, smooth each face."""
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator

@@ -5,7 +5,6 @@ and runs along time. Logits are [frames, models, 22]: each model of an ensemble 
 """
 
 import copy
-from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -22,12 +21,11 @@ from twoaspect_jax.model.network import TwoAspect, Weights, assemble
 from twoaspect_jax.model.preprocessing import preprocess
 from twoaspect_jax.model.smoothing import reversed_timeline
 from twoaspect_jax.model.spec import ModelSpec
+from twoaspect_jax.prefetch import prefetch
 from twoaspect_jax.weights.saved import SavedModel
 
-CPU_BATCH, ACCELERATOR_BATCH = (
-    8,
-    256,
-)  # frames a device; a CPU is fastest while its cache holds them
+CPU_BATCH = 4  # frames a device: a CPU is fastest while its cache holds them
+ACCELERATOR_BATCH = 256
 SMOOTHING_CHUNK = 256  # one compiled length serves every video
 
 
@@ -61,19 +59,21 @@ class Predictor:
         other.batch_size = _shareable(batch_size)
         return other
 
-    def stream_logits(self, batches: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
-        """Logits for each array of uint8 faces. The device works on the next while one is read."""
-        pending: deque[tuple[int, list[list[Array]]]] = deque()
-        with explain_out_of_memory("lower --batch-size, or eval.batch_size in training"):
-            for faces in batches:
-                pending.append((len(faces), self._start(faces)))
-                if len(pending) > 1:
-                    yield self._collect(*pending.popleft())
-            yield from (self._collect(*started) for started in pending)
-
     def logits(self, faces: np.ndarray) -> np.ndarray:
-        (logits,) = self.stream_logits([faces])
+        """From any number of uint8 [112, 112, 3] faces."""
+        logits = np.empty((len(faces), len(self.models), OUTPUTS), np.float32)
+        with explain_out_of_memory("lower --batch-size, or eval.batch_size in training"):
+            for first in range(0, len(faces), self.batch_size):
+                part = slice(first, first + self.batch_size)
+                batch = self._on_devices(faces[part])
+                for member, (leaves, structure) in enumerate(self._networks):
+                    found = _logits(structure, leaves, batch, self._dtype, self._mirror[member])
+                    logits[part, member] = np.asarray(found)[: len(faces[part])]
         return logits
+
+    def stream_logits(self, batches: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
+        """Two batches at once: one fills the gaps in the other's use of the cores or the device."""
+        return prefetch(self.logits, batches, threads=2)
 
     def stages(self, faces: np.ndarray) -> dict[str, Any]:
         """The first model's attention maps, perspectives and other stages, for up to one batch."""
@@ -83,21 +83,6 @@ class Predictor:
 
     def _on_devices(self, faces: np.ndarray) -> Array:
         return jax.device_put(_padded(faces, self.batch_size), self._by_frame)
-
-    def _start(self, faces: np.ndarray) -> list[list[Array]]:
-        started = []
-        for first in range(0, len(faces), self.batch_size):
-            batch = self._on_devices(faces[first : first + self.batch_size])
-            members = zip(self._networks, self._mirror, strict=True)
-            started.append(
-                [_logits(s, leaves, batch, self._dtype, m) for (leaves, s), m in members]
-            )
-        return started
-
-    def _collect(self, count: int, started: list[list[Array]]) -> np.ndarray:
-        if not count:
-            return np.zeros((0, len(self.models), OUTPUTS), np.float32)
-        return np.concatenate([np.stack(batch, axis=1) for batch in started])[:count]
 
     def smooth_one_way(
         self,
@@ -148,17 +133,16 @@ def face_logits(model: TwoAspect, faces: Array, dtype: Any, mirror: bool) -> Arr
     images = preprocess(faces, model.spec).astype(dtype)
     if not mirror:
         return model(images)["logits"]
+    pairs = jnp.stack([images, images[:, :, ::-1]], axis=1)  # side by side, so on one device
     return (
-        model(jnp.concatenate([images, images[:, :, ::-1]]))["logits"]
-        .reshape(2, -1, OUTPUTS)
-        .mean(0)
+        model(pairs.reshape(-1, *images.shape[1:]))["logits"].reshape(-1, 2, OUTPUTS).mean(axis=1)
     )
 
 
 @partial(jax.jit, static_argnums=0)
 def for_inference(spec: ModelSpec, weights: Weights) -> TwoAspect:
     model = assemble(spec, weights)
-    fold_batch_norm(model)
+    fold_batch_norm(model, jax.default_backend() == "cpu")
     return model
 
 

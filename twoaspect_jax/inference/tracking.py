@@ -11,7 +11,10 @@ from twoaspect_jax.inference.detection import Box, Detection
 
 MAX_ABSENCE = 30  # frames at 30 a second; after that, a face comes back as a newcomer
 MAX_MOVE = 1.0  # in face sizes
-MAX_CHANGE = 0.3  # of look: see _look
+# How far a look may change in one frame, and in MAX_ABSENCE. In test footage one person's changed
+# by up to 0.09 and 0.25, and 99% of pairs of different people were over 0.2 apart.
+MAX_CHANGE = (0.2, 0.3)
+BINS = 10  # for each colour
 
 
 @dataclass(frozen=True)
@@ -65,20 +68,27 @@ class Tracker:
 
 
 def _look(crop: np.ndarray) -> np.ndarray:
-    """A thumbnail of unit length, without its overall brightness and contrast."""
-    thumbnail = cv2.resize(crop, (16, 16), interpolation=cv2.INTER_AREA).astype(np.float32)
-    thumbnail -= thumbnail.mean()
-    return thumbnail / (np.linalg.norm(thumbnail) + 1e-6)
+    """Two colour histograms, which differ by person and little by pose.
+
+    The second ignores exposure. The first is steadier when a hand passes. Either may match.
+    """
+    pixels = cv2.resize(crop, (28, 28), interpolation=cv2.INTER_AREA).reshape(-1, 3).T
+    return np.stack([_histogram(pixels / white) for white in (255, 2 * pixels.mean() + 1)])
+
+
+def _histogram(levels: np.ndarray) -> np.ndarray:
+    """Of unit length. A pixel is shared between neighbouring bins, so small changes stay small."""
+    places = (BINS - 1) * levels.clip(0, 1)[..., None]
+    red, green, blue = (1 - np.abs(places - np.arange(BINS))).clip(0)
+    pairs = (red[:, :, None] * green[:, None]).reshape(len(red), -1)
+    return np.sqrt(np.einsum("pi,pj->ij", pairs, blue) / len(red)).ravel()
 
 
 def _cost(before: _Track, now: _Track) -> float:
+    """Infinite where the two cannot be one person."""
     (x0, y0, w0, h0), (x1, y1, w1, h1) = before.box, now.box
-    move = math.dist((x0 + w0 / 2, y0 + h0 / 2, h0), (x1 + w1 / 2, y1 + h1 / 2, h1)) / max(
-        h0, h1, 1
-    )
-    change = float(np.linalg.norm(before.look - now.look))
-    return (
-        move / MAX_MOVE + change / MAX_CHANGE
-        if move < MAX_MOVE and change < MAX_CHANGE
-        else math.inf
-    )
+    move = math.dist((x0 + w0 / 2, y0 + h0 / 2, h0), (x1 + w1 / 2, y1 + h1 / 2, h1))
+    change = np.linalg.norm(before.look - now.look, axis=1).min()
+    allowed = np.interp(now.clock - before.clock, (1, MAX_ABSENCE), MAX_CHANGE)
+    shares = move / (MAX_MOVE * max(h0, h1, 1)), change / allowed
+    return float(sum(shares)) if max(shares) < 1 else math.inf

@@ -58,7 +58,7 @@ class DINOv2(nnx.Module):
         self.norm = LayerNorm(width, EPSILON)
 
     def __call__(self, x: Array, mode: Mode) -> Array:
-        frames, side = len(x), x.shape[1] // PATCH
+        frames, side = x.shape[0], x.shape[1] // PATCH
         patches = x.reshape(frames, side, PATCH, side, PATCH * 3).swapaxes(2, 3)
         resize, positions = bicubic_matrix(GRID, side), self.positions[...]
         grid = jnp.einsum("ih,jw,hwc->ijc", resize, resize, positions[1:].reshape(GRID, GRID, -1))

@@ -69,7 +69,7 @@ class QueryFusion(nnx.Module):
         self.tasks = nnx.Dict({task: TaskQuery(n, spec, init) for task, n in QUERIES.items()})
 
     def __call__(self, regions: Array, perspectives: Array) -> TaskFeatures:
-        tokens = perspectives.reshape(len(regions), -1, regions.shape[-1])
+        tokens = perspectives.reshape(regions.shape[0], -1, regions.shape[-1])
         return {task: self.tasks[task](tokens) for task in QUERIES}
 
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +11,7 @@ import numpy as np
 from flax import nnx
 from jax import Array, lax
 
-from twoaspect_jax.model import ops
+from twoaspect_jax.model import ops, winograd
 
 # Draws a parameter of a shape from [-bound, bound]. NumPy does it, so nothing is compiled.
 Init = Callable[[tuple[int, ...], float], np.ndarray]
@@ -78,8 +79,9 @@ class LayerNorm(nnx.Module):
         self.scale, self.bias, self.epsilon = constant(width, 1), constant(width, 0), epsilon
 
     def __call__(self, x: Array) -> Array:
-        standard = jax.nn.standardize(
-            x.astype(jnp.float32), epsilon=self.epsilon, algorithm="stable"
+        centred = x - x.mean(axis=-1, keepdims=True, dtype=jnp.float32)
+        standard = centred * lax.rsqrt(
+            (centred * centred).mean(axis=-1, keepdims=True) + self.epsilon
         )
         return (standard * self.scale[...] + self.bias[...]).astype(x.dtype)
 
@@ -131,25 +133,35 @@ class ConvUnit(nnx.Module):
         padded: bool = True,
         epsilon: float = 1e-5,
     ):
-        self.kernel = weight(init, (*size, inputs, outputs), math.prod(size) * inputs)
+        self.kernel: Any = weight(init, (*size, inputs, outputs), math.prod(size) * inputs)
         self.norm: NormReLU | BiasReLU = NormReLU(outputs, epsilon)
-        self.stride = stride
+        self.size, self.stride = size, stride
         self.padding = (size[0] // 2, size[1] // 2) if padded else (0, 0)
 
     def __call__(self, x: Array, mode: Mode) -> Array:
+        if isinstance(self.kernel, nnx.List):
+            kernels = [kernel[...].astype(x.dtype) for kernel in self.kernel]
+            return self.norm(ops.convolve_in_tiles(x, kernels, self.size, self.padding), mode)
         return self.norm(ops.convolve(x, self.kernel[...], self.stride, self.padding), mode)
 
+    def fold(self, for_cpu: bool) -> None:
+        """For inference: moves batch norm into the kernel, and transforms that for Winograd."""
+        assert isinstance(self.norm, NormReLU)
+        gain, shift = self.norm.affine()
+        kernel = self.kernel[...] * gain
+        self.kernel, self.norm = nnx.Param(kernel), BiasReLU(shift)
+        if for_cpu and self.stride == 1 and self.size != (1, 1):
+            self.kernel = nnx.List(map(nnx.Param, winograd.transform_kernel(kernel)))
 
-def fold_batch_norm(model: nnx.Module) -> None:
-    """Moves each ConvUnit's running statistics into its kernel, for inference."""
+
+def fold_batch_norm(model: nnx.Module, for_cpu: bool) -> None:
     for _, unit in list(nnx.iter_modules(model)):
-        if isinstance(unit, ConvUnit) and isinstance(unit.norm, NormReLU):
-            gain, shift = unit.norm.affine()
-            unit.kernel, unit.norm = nnx.Param(unit.kernel[...] * gain), BiasReLU(shift)
+        if isinstance(unit, ConvUnit):
+            unit.fold(for_cpu)
 
 
 class Attention(nnx.Module):
-    """Keys have no bias: it would add the same to all of a query's scores, which softmax ignores."""
+    """Keys have no bias: it would shift all of a query's scores alike, which softmax ignores."""
 
     def __init__(self, width: int, inner_width: int, heads: int, init: Init, dropout: float = 0):
         self.query = Linear(width, inner_width, init)
@@ -168,7 +180,7 @@ class Attention(nnx.Module):
         scores = (query / math.sqrt(query.shape[-1])) @ key.swapaxes(2, 3)
         shares = jax.nn.softmax(scores.astype(jnp.float32)).astype(value.dtype)
         mixed = (mode.drop(shares, self.dropout) if self.dropout else shares) @ value
-        return self.out(mixed.swapaxes(1, 2).reshape(len(tokens), queries.shape[1], -1))
+        return self.out(mixed.swapaxes(1, 2).reshape(tokens.shape[0], queries.shape[1], -1))
 
 
 def gelu(x: Array) -> Array:

@@ -84,18 +84,23 @@ class TwoAspect(nnx.Module):
             "logits": self.classifiers(features),
         }
 
-    def smooth_one_way(
-        self, logits: Array, gaps: Array, starts: Array, state: Array, backward: bool = False
-    ) -> Array:
-        """One pass over rows in the order given. Its last row is the state that continues it."""
+    def recurrence(
+        self, logits: Array, gaps: Array, starts: Array, backward: bool = False
+    ) -> tuple[Array, Array]:
         memory = self.backward_memory if backward else self.forward_memory
         if memory is None:
-            return logits
+            return logits, jnp.zeros_like(logits)
         opening = None
         if len(self.initial_state) and not backward:
             features = {task: self.initial_state[task][...][None, None] for task in QUERIES}
             opening = self.classifiers(features)[0]
-        return smoothing.smooth(logits, gaps, starts, state, memory, opening)
+        return smoothing.recurrence(logits, gaps, starts, memory, opening)
+
+    def smooth_one_way(
+        self, logits: Array, gaps: Array, starts: Array, state: Array, backward: bool = False
+    ) -> Array:
+        """One pass over rows in the order given. Its last row is the state that continues it."""
+        return smoothing.scan(state, *self.recurrence(logits, gaps, starts, backward))
 
     def smooth(self, logits: Array, gaps: Array, starts: Array) -> Array:
         """Smooths whole clips that lie end to end; the first row must be a start."""

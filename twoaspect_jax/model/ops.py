@@ -11,7 +11,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-Padding = tuple[int, int]
+from twoaspect_jax.model import winograd
+from twoaspect_jax.model.winograd import Padding
+
+SMALLEST_TILED_MAP = 10
 
 
 def pad(x: Array, padding: Padding) -> Array:
@@ -24,7 +27,7 @@ def windows(x: Array, size: tuple[int, ...], stride: int) -> list[Array]:
     height, width = x.shape[1] - size[0] + 1, x.shape[2] - size[1] + 1
     return [
         lax.slice(
-            x, (0, i, j, 0), (len(x), i + height, j + width, x.shape[3]), (1, stride, stride, 1)
+            x, (0, i, j, 0), (x.shape[0], i + height, j + width, x.shape[3]), (1, stride, stride, 1)
         )
         for i, j in product(range(size[0]), range(size[1]))
     ]
@@ -48,13 +51,34 @@ def plain_convolve(x: Array, kernel: Array, stride: int, padding: Padding) -> Ar
     )
 
 
+@partial(jax.jit, static_argnums=(2, 3))  # layers of one shape are traced once
+def convolve_in_tiles(
+    x: Array, kernels: list[Array], size: tuple[int, ...], padding: Padding
+) -> Array:
+    return winograd.convolve(x, kernels, size, padding, plain_convolve)
+
+
+@partial(jax.jit, static_argnums=(2, 3))
+def _fastest_convolve(x: Array, kernel: Array, stride: int, padding: Padding) -> Array:
+    def direct() -> Array:
+        return plain_convolve(x, kernel, stride, padding)
+
+    def in_tiles() -> Array:
+        return convolve_in_tiles(x, winograd.transform_kernel(kernel), kernel.shape[:2], padding)
+
+    # On a small map, transforming the kernel costs more than it saves.
+    if stride > 1 or x.dtype != jnp.float32 or x.shape[1] < SMALLEST_TILED_MAP:
+        return direct()
+    return lax.platform_dependent(cpu=in_tiles, default=direct)
+
+
 _convolve = jax.custom_vjp(plain_convolve, nondiff_argnums=(2, 3))
 
 
 def _convolve_forward(
     x: Array, kernel: Array, stride: int, padding: Padding
 ) -> tuple[Array, tuple[Array, Array]]:
-    return plain_convolve(x, kernel, stride, padding), (x, kernel)
+    return _fastest_convolve(x, kernel, stride, padding), (x, kernel)
 
 
 @partial(jax.jit, static_argnums=(0, 1))  # layers of one shape are traced once
@@ -79,7 +103,13 @@ def _convolve_backward(
         zero = jnp.zeros((kernel[..., 0].size, kernel.shape[-1]), jnp.float32)
         return lax.scan(add_frame, zero, (x, grad))[0].reshape(kernel.shape).astype(kernel.dtype)
 
-    (x_grad,) = jax.linear_transpose(lambda x: plain_convolve(x, kernel, stride, padding), x)(grad)
+    if stride == 1:  # the input's gradient is a convolution too, with the kernel turned round
+        rest = kernel.shape[0] - 1 - padding[0], kernel.shape[1] - 1 - padding[1]
+        x_grad = _fastest_convolve(grad, kernel[::-1, ::-1].swapaxes(2, 3), 1, rest)
+    else:
+        (x_grad,) = jax.linear_transpose(lambda x: plain_convolve(x, kernel, stride, padding), x)(
+            grad
+        )
     return x_grad, lax.platform_dependent(cpu=by_frames, default=by_convolution)
 
 
@@ -97,7 +127,8 @@ def plain_normalise_relu(
     wide = x.astype(jnp.float32)
     mean = _channel_mean(wide)
     variance = jnp.maximum(_channel_mean(wide * wide) - mean * mean, 0)
-    y = (wide - mean) * (scale * lax.rsqrt(variance + epsilon)) + bias
+    gain = scale * lax.rsqrt(variance + epsilon)
+    y = wide * gain + (bias - mean * gain)
     return jax.nn.relu(y).astype(x.dtype), lax.stop_gradient(mean), lax.stop_gradient(variance)
 
 
@@ -108,19 +139,20 @@ def _normalise_forward(
     x: Array, scale: Array, bias: Array, epsilon: float
 ) -> tuple[tuple[Array, Array, Array], tuple[Array, ...]]:
     y, mean, variance = plain_normalise_relu(x, scale, bias, epsilon)
-    return (y, mean, variance), (x, scale, bias, mean, lax.rsqrt(variance + epsilon))
+    return (y, mean, variance), (x, y, scale, mean, lax.rsqrt(variance + epsilon))
 
 
 @partial(jax.jit, static_argnums=0)
 def _normalise_backward(
     epsilon: float, saved: tuple[Array, ...], grads: tuple[Array, Array, Array]
 ) -> tuple[Array, Array, Array]:
-    x, scale, bias, mean, inverse_std = saved  # x is the only map kept; the rest is recomputed
-    centred = x.astype(jnp.float32) - mean
-    grad = jnp.where(centred * (scale * inverse_std) + bias > 0, grads[0].astype(jnp.float32), 0)
+    x, y, scale, mean, inverse_std = saved  # the next layer keeps y anyway
+    wide, gain = x.astype(jnp.float32), scale * inverse_std
+    grad = jnp.where(y > 0, grads[0].astype(jnp.float32), 0)
     grad_mean = _channel_mean(grad)
-    grad_slope = _channel_mean(grad * centred) * inverse_std
-    x_grad = (grad - grad_mean - centred * (grad_slope * inverse_std)) * (scale * inverse_std)
+    grad_slope = (_channel_mean(grad * wide) - mean * grad_mean) * inverse_std
+    tilt = grad_slope * inverse_std
+    x_grad = (grad - wide * tilt + (mean * tilt - grad_mean)) * gain
     count = x.size // x.shape[-1]
     return x_grad.astype(x.dtype), count * grad_slope, count * grad_mean
 

@@ -30,7 +30,7 @@ class RowMemory(nnx.Module):
 
     def keep(self, gaps: Array) -> Array:
         mu = jnp.abs(per_output({task: self.mu[task][...] for task in TASK_SIZES}))
-        return jnp.broadcast_to(mu / (1 + mu), (len(gaps), len(mu)))
+        return jnp.broadcast_to(mu / (1 + mu), (gaps.shape[0], len(mu)))
 
 
 class TimeMemory(nnx.Module):
@@ -45,25 +45,30 @@ class TimeMemory(nnx.Module):
         return jnp.exp(-gaps[:, None] * jnp.exp(-log_span))
 
 
-def smooth(
+def recurrence(
     values: Array,  # [frames, 22]
     gaps: Array,  # [frames]: frames since the row before
     starts: Array,  # [frames]: true where a clip or a video opens
-    state: Array,  # [22]: f[-1], unless the first row is a start
     memory: RowMemory | TimeMemory,
     opening: Array | None,  # [22]: f[-1] at each start; without it, f = v there
-) -> Array:
-    keep = memory.keep(jnp.where(starts, 1.0, gaps))
+) -> tuple[Array, Array]:
+    """Gives `fresh` and `keep` of f[t] = fresh[t] + keep[t] * f[t-1]. A start keeps nothing."""
+    keep, starts = memory.keep(jnp.where(starts, 1.0, gaps)), starts[:, None]
     before = values if opening is None else opening
-    fresh = (1 - keep) * values + jnp.where(starts[:, None], keep * before, 0)
+    return (1 - keep) * values + jnp.where(starts, keep * before, 0), jnp.where(starts, 0, keep)
 
-    def step(last: Array, row: tuple[Array, Array, Array]) -> tuple[Array, Array]:
-        fresh, keep, start = row
-        smoothed = fresh + keep * jnp.where(start, 0, last)
+
+def advance(last: Array, fresh: Array, keep: Array) -> Array:
+    return fresh + keep * jnp.where(keep > 0, last, 0)  # not even a NaN passes a start
+
+
+def scan(state: Array, fresh: Array, keep: Array) -> Array:
+    def step(last: Array, row: tuple[Array, Array]) -> tuple[Array, Array]:
+        smoothed = advance(last, *row)
         return smoothed, smoothed
 
     # Unrolled, eight rows cost an accelerator one kernel launch.
-    return lax.scan(step, state, (fresh, keep, starts), unroll=8)[1]
+    return lax.scan(step, state, (fresh, keep), unroll=8)[1]
 
 
 def reversed_timeline(gaps: Array, starts: Array) -> tuple[Array, Array]:

@@ -1,5 +1,7 @@
 """VGG16 up to its second dense layer, for the challenge's baseline."""
 
+from itertools import pairwise
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -27,7 +29,7 @@ class Stage(nnx.Module):
     """3x3 convolutions, then a 2x2 max pool."""
 
     def __init__(self, widths: tuple[int, ...], init: Init):
-        pairs = list(zip(widths, widths[1:], strict=False))
+        pairs = list(pairwise(widths))
         self.kernels = nnx.List([weight(init, (3, 3, a, b), 9 * a) for a, b in pairs])
         self.biases = nnx.List([constant(b, 0) for _, b in pairs])
 
@@ -50,7 +52,7 @@ class VGG16(nnx.Module):
         for stage in self.stages:
             x = mode.run(stage, x)
         pool = jnp.asarray(adaptive_pool_matrix(x.shape[1]), x.dtype)
-        x = jnp.einsum("nhwc,ih,jw->ncij", x, pool, pool).reshape(len(x), 1, 1, -1)
+        x = jnp.einsum("nhwc,ih,jw->ncij", x, pool, pool).reshape(x.shape[0], 1, 1, -1)
         for dense in (self.fc1, self.fc2):
             x = mode.drop(jax.nn.relu(dense(x)), DROPOUT)
         return x

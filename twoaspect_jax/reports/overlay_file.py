@@ -72,6 +72,7 @@ def _open_video(path: Path, width: int, height: int) -> Any:
     stream: Any = container.add_stream(
         "libx264", round(FRAME_RATE), {"crf": "18", "preset": "veryfast"}
     )
-    stream.width, stream.height = width + width % 2, height + height % 2  # as H.264 requires
-    stream.codec_context.time_base = TICK
+    codec = stream.codec_context
+    codec.width, codec.height = width + width % 2, height + height % 2  # as H.264 requires
+    codec.pix_fmt, codec.time_base = "yuv420p", TICK
     return container

@@ -30,7 +30,8 @@ def match_predictions(labels: Rows, predictions: Rows) -> np.ndarray:
         offers = offered.get(key, [])
         if not offers:
             problems.append(
-                f"{labels.place(row)}: {labels.images[row]} has no row in {predictions.path}; add one."
+                f"{labels.place(row)}: {labels.images[row]} has no row in "
+                f"{predictions.path}; add one."
             )
         elif len(offers) == wanted[key]:
             chosen.append(offers[taken[key]])
@@ -50,8 +51,8 @@ def match_predictions(labels: Rows, predictions: Rows) -> np.ndarray:
     rows, columns = np.nonzero(np.isnan(matched) & ~np.isnan(labels.labels))
     if len(rows):
         raise UserError(
-            f"{predictions.place(chosen[rows[0]])}: {LABEL_NAMES[columns[0]]} is marked as missing, "
-            f"but {labels.place(rows[0])} has a label for it; predict a value."
+            f"{predictions.place(chosen[rows[0]])}: {LABEL_NAMES[columns[0]]} is marked as missing,"
+            f" but {labels.place(rows[0])} has a label for it; predict a value."
         )
     return matched
 

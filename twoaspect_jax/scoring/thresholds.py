@@ -49,7 +49,7 @@ class Thresholds:
 
 
 def decide(outputs: np.ndarray, videos: np.ndarray, thresholds: Sequence[Thresholds]) -> np.ndarray:
-    """[rows, 22] outputs to [rows, 15] predictions. An ensemble takes its members' mean threshold."""
+    """[rows, 22] outputs to [rows, 15] predictions. An ensemble takes its mean threshold."""
     limits = np.mean([member.for_videos(videos) for member in thresholds], axis=0)
     expression = outputs[:, EXPRESSION].argmax(axis=1)
     return np.column_stack([outputs[:, VA], expression, outputs[:, AU] > limits])

@@ -37,7 +37,7 @@ log = logging.getLogger(__name__)
 UNPROFILED_STEPS = 3  # compilation and warm-up stay out of a trace
 
 
-class Interrupted(Exception):
+class Interrupted(KeyboardInterrupt):
     """The run was asked to stop, and has saved a checkpoint."""
 
 
@@ -138,9 +138,9 @@ class Run:
                     saved_at = time.monotonic()
                 if progress.diverged:
                     raise UserError(
-                        f"The loss was not finite for {PATIENCE} steps in a row. The last good state "
-                        f"is kept in {self.folder}; start a run with a lower train.learning_rate, or "
-                        "with train.precision=float32."
+                        f"The loss was not finite for {PATIENCE} steps in a row. The last good "
+                        f"state is kept in {self.folder}; start a run with a lower "
+                        "train.learning_rate, or with train.precision=float32."
                     )
                 if stop and step < self.steps.stop:
                     raise Interrupted(
@@ -159,6 +159,7 @@ class Run:
                 if step == self.steps.start + 1:
                     compiled = self.train_step.lower(self.state, losses, batch, key).compile()
                     _check_memory(compiled)
+                    progress.begin()
                 if train.profile_steps and step == first_traced + 1 and hosts.is_leader():
                     trace.enter_context(jax.profiler.trace(self.folder / "tensorboard"))
                 self.state, losses, finite = compiled(self.state, losses, batch, key)
@@ -205,7 +206,7 @@ def _check_memory(compiled: Any) -> None:
 
 @contextmanager
 def _stop_requests() -> Iterator[threading.Event]:
-    """The first SIGTERM or Ctrl-C asks for a checkpoint and a stop; a second ends the run at once."""
+    """The first SIGTERM or Ctrl-C asks for a checkpoint and a stop; a second stops at once."""
     asked = threading.Event()
 
     def ask(*_: object) -> None:

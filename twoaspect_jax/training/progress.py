@@ -49,6 +49,13 @@ class Progress:
     def diverged(self) -> bool:
         return self._skipped_in_a_row >= PATIENCE
 
+    def begin(self) -> None:
+        """Restarts the clocks, so that compilation does not count against frames/s."""
+        self.bar.unpause()
+        self.bar.clear()
+        log.info("Compiled the train step in %.0f s.", time.monotonic() - self._logged[1])
+        self._logged = self._logged[0], time.monotonic()
+
     def follow(self, step: int, finite: jax.Array, losses: Any | None) -> None:
         """`losses` are the totals since they were last given, at steps that are to be logged."""
         figures = losses and losses.compute() | {"learning_rate": self._schedule(step - 1)}

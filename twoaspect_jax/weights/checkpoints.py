@@ -89,8 +89,8 @@ class CheckpointWriter:
         except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError
             cause = str(error).split(" [")[0][:300]
             raise UserError(
-                f"A checkpoint could not be written to {self._folder}: {cause}\nThe earlier ones are "
-                "kept. If the disk is full, free some space; then run the same command again."
+                f"A checkpoint could not be written to {self._folder}: {cause}\nThe earlier ones "
+                "are kept. If the disk is full, free some space; then run the same command again."
             ) from None
 
 

@@ -35,10 +35,11 @@ def _read_pickle(path: Path) -> Tensors:
         tensors = content.get("state_dict", content)
         return {key: value.detach().float().numpy() for key, value in tensors.items()}
     except Exception as error:  # a bad pickle can raise anything
-        cause = re.search(r"Unsupported global: GLOBAL \S+|$", str(error))
+        cause = re.search(r"Unsupported global: GLOBAL \S+", str(error))
         raise UserError(
-            f"{path} is damaged, or holds more than tensors ({(cause and cause[0]) or repr(error)[:80]})"
-            ". It is only ever opened with weights_only=True; save its state dict alone."
+            f"{path} is damaged, or holds more than tensors "
+            f"({cause[0] if cause else type(error).__name__}). "
+            "It is only ever opened with weights_only=True; save its state dict alone."
         ) from None
 
 
@@ -90,7 +91,7 @@ class Translation:
         self.copy(f"{ours}/bias", f"{theirs}.bias")
 
     def batch_norm(self, ours: str, pairs: list[tuple[str | None, str]]) -> None:
-        """Joins norms end to end. A pair is the bias before one, which moves into its mean, and it."""
+        """Joins norms end to end. Each is paired with the bias before it, which joins its mean."""
         width = self.shapes[f"{ours}/scale"][0] // len(pairs)
         names = {
             "scale": "weight",

@@ -1,0 +1,95 @@
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, max_examples=40, deadline=None, database=None)
+settings.load_profile("seeded")
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+os.environ.setdefault(
+    "JAX_DEFAULT_MATMUL_PRECISION", "highest"
+)  # a GPU's float32 is TF32 otherwise
+
+
+@pytest.fixture(scope="session", autouse=True)
+def cache(tmp_path_factory):
+    """Tests, and the commands that they start, share a cache of their own."""
+    from twoaspect_jax.devices import use_compilation_cache
+
+    os.environ["TWOASPECT_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    use_compilation_cache()
+
+
+@pytest.fixture(scope="session")
+def real_faces():
+    from support import skip_outside_ci
+
+    if not os.environ.get("TWOASPECT_FACES"):
+        skip_outside_ci(
+            "TWOASPECT_FACES does not name a folder of real faces (docs/development.md)"
+        )
+    return Path(os.environ["TWOASPECT_FACES"]).resolve()
+
+
+@pytest.fixture(scope="session")
+def detector(real_faces):
+    return real_faces / "detector" / "face_detection_yunet_2023mar.onnx"
+
+
+@pytest.fixture(scope="session")
+def data():
+    """A small drawn data set. Tests that change it use own_data."""
+    from twoaspect_jax.data.drawn import drawn_folder
+
+    return drawn_folder(9)
+
+
+@pytest.fixture
+def own_data(data, tmp_path):
+    return shutil.copytree(data, tmp_path / "data")
+
+
+@pytest.fixture(scope="session")
+def workdir(data, tmp_path_factory):
+    """A finished run of the tiny model. Tests that change it use own_workdir."""
+    from support import tiny_config
+
+    from twoaspect_jax.training.loop import train_and_evaluate
+
+    folder = tmp_path_factory.mktemp("run")
+    train_and_evaluate(tiny_config(data), folder)
+    return folder
+
+
+@pytest.fixture
+def own_workdir(workdir, tmp_path):
+    return shutil.copytree(workdir, tmp_path / "run")
+
+
+@pytest.fixture(scope="session")
+def model_folder(tmp_path_factory):
+    from support import tiny_model
+
+    from twoaspect_jax.weights.saved import write_model_folder
+
+    folder = tmp_path_factory.mktemp("model")
+    write_model_folder(tiny_model(), folder)
+    return folder
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs `twoaspect`, and gives its exit status, output and errors."""
+    from twoaspect_jax.commands import main
+
+    def run(*arguments):
+        status = 0
+        try:
+            main([str(argument) for argument in arguments])
+        except SystemExit as stop:
+            status = stop.code
+        return status, *capsys.readouterr()
+
+    return run

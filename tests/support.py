@@ -1,0 +1,126 @@
+"""Helpers that several test files share."""
+
+import importlib
+import importlib.util
+import os
+import sys
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from twoaspect_jax.config import load_config
+from twoaspect_jax.data.annotations import HEADER, Rows
+from twoaspect_jax.model.layers import random_init
+from twoaspect_jax.model.network import TwoAspect, weights_of
+from twoaspect_jax.model.spec import BACKBONES, ModelSpec
+from twoaspect_jax.weights import hub
+from twoaspect_jax.weights.convert import INCEPTION_LAYERS
+from twoaspect_jax.weights.saved import SavedModel
+from twoaspect_jax.weights.state_dict import read_state_dict
+
+TESTS = Path(__file__).parent
+EXPECTED = np.load(TESTS / "reference" / "expected.npz")
+TINY = {
+    "backbone": "tiny",
+    "image_size": 32,
+    "regions": 12,
+    "region_width": 4,
+    "feedforward": 8,
+    "heads": 2,
+}
+TINY_RUN = {
+    **{f"model.{name}": value for name, value in TINY.items()},
+    "data.keep_partial_labels": True,
+    "data.clip_length": 4,
+    "train.batch_size": 16,
+    "train.epochs": 3,
+    "train.steps_per_epoch": 10,
+    "train.log_every": 5,
+    "train.precision": "float32",
+    "eval.batch_size": 32,
+}
+GOOD_ROW = "v/1.jpg,0.5,-0.25,7,1,0,0,0,0,0,0,0,0,0,0,1"
+
+
+def skip_outside_ci(reason):
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+def optional(module):
+    if not importlib.util.find_spec(module):
+        skip_outside_ci(f"{module} is not installed")
+    return importlib.import_module(module)
+
+
+def tiny_config(data, **changes):
+    """Keywords stand for settings, with __ for the dot."""
+    changes = {key.replace("__", "."): value for key, value in changes.items()}
+    return load_config("mtl", TINY_RUN | {"data.root": str(data)} | changes)
+
+
+def tiny_flags(data, **changes):
+    settings = (
+        TINY_RUN | {"data.root": data} | {k.replace("__", "."): v for k, v in changes.items()}
+    )
+    return ["--config=mtl", *(f"--config.{key}={value}" for key, value in settings.items())]
+
+
+def tiny_command(data, workdir, **changes):
+    main = [sys.executable, "-m", "twoaspect_jax.main"]
+    return [*main, *tiny_flags(data, **changes), f"--workdir={workdir}"]
+
+
+def tiny_model(seed=0, **changes):
+    """Random weights, large enough for outputs to depend clearly on the face."""
+    spec, init = ModelSpec(**TINY | changes), random_init(seed)
+    return SavedModel(
+        spec, weights_of(TwoAspect(spec, lambda shape, bound: init(shape, 2.5 * bound)))
+    )
+
+
+def random_faces(count, seed=0):
+    """Blocks of colour: noise would all look alike once shrunk."""
+    blocks = np.random.default_rng(seed).integers(0, 256, (count, 4, 4, 3), np.uint8)
+    return blocks.repeat(28, axis=1).repeat(28, axis=2)
+
+
+def random_labels(count, seed=0, missing=0.0):
+    rng = np.random.default_rng(seed)
+    va, expression = rng.uniform(-1, 1, (count, 2)).round(3), rng.integers(0, 8, count)
+    labels = np.column_stack([va, expression, rng.random((count, 12)) < 0.3])
+    for columns in (slice(0, 2), 2, slice(3, 15)):
+        labels[rng.random(count) < missing, columns] = np.nan
+    return labels
+
+
+def make_rows(videos, frames, labels=None):
+    images = np.array([f"{v}/{f:05d}.jpg" for v, f in zip(videos, frames, strict=True)], object)
+    labels = random_labels(len(images)) if labels is None else labels
+    lines = np.arange(len(images)) + 2
+    return Rows(Path("rows.txt"), lines, images, np.array(videos, object), np.array(frames), labels)
+
+
+def write_lines(path, *lines):
+    path.write_text("\n".join([HEADER, *lines]) + "\n", encoding="utf-8")
+    return path
+
+
+@cache
+def pretrained_file(backbone):
+    return hub.download(BACKBONES[backbone].hub_id, "model.safetensors", "skip this test")
+
+
+def whole_state_dict(head, prefix="feature_extractor"):
+    """The default Inception, named as a whole model names it, with a head's tensors."""
+    tensors = dict(head)
+    for key, tensor in read_state_dict(pretrained_file("inception")).items():
+        layer, _, rest = key.partition(".")
+        if layer in INCEPTION_LAYERS:
+            tensors[f"{prefix}.{INCEPTION_LAYERS.index(layer)}.{rest}"] = tensor
+    return tensors
+
+
+def expected_logits(prefix):
+    return np.hstack([EXPECTED[f"{prefix}/{task}"] for task in ("VA", "EXPR", "AU")])

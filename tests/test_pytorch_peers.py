@@ -1,0 +1,146 @@
+"""Agreement with torchvision and transformers, and the honesty of the benchmark's baseline."""
+
+import jax
+import numpy as np
+import pytest
+from reference import recipe
+from support import (
+    expected_logits,
+    optional,
+    pretrained_file,
+    random_faces,
+    random_labels,
+    whole_state_dict,
+)
+
+from twoaspect_jax.model.dinov2 import DINOv2
+from twoaspect_jax.model.layers import Mode, NormReLU, blank_init
+from twoaspect_jax.model.network import variables
+from twoaspect_jax.model.preprocessing import preprocess, to_planes
+from twoaspect_jax.model.spec import IMAGENET_MEAN, IMAGENET_STD, ModelSpec
+from twoaspect_jax.model.vgg import VGG16
+from twoaspect_jax.training.augment import jitter
+from twoaspect_jax.training.losses import ClassWeights, task_losses
+from twoaspect_jax.weights import pytorch_backbones
+from twoaspect_jax.weights.convert import convert
+from twoaspect_jax.weights.loading import load_weights
+from twoaspect_jax.weights.state_dict import Translation, read_state_dict
+
+
+@pytest.fixture
+def torch():
+    torch = optional("torch")
+    with torch.no_grad():
+        yield torch
+
+
+def images(size, frames=2):
+    spec = ModelSpec(image_size=size, mean=IMAGENET_MEAN, std=IMAGENET_STD)
+    return np.array(preprocess(recipe.frames()[:frames], spec))
+
+
+def run_backbone(backbone, weights, x):
+    for name, variable in variables(backbone).items():
+        variable.set_value(weights[f"backbone/{name}"])
+    return jax.jit(lambda backbone, x: backbone(x, Mode()))(backbone, x)
+
+
+def test_the_benchmarks_baseline_is_the_papers_model(torch):
+    from benchmarks.pytorch_model import TwoAspect
+
+    model = TwoAspect().eval()
+    tensors = {k: torch.tensor(v) for k, v in whole_state_dict(recipe.head_weights()).items()}
+    assert not model.load_state_dict(tensors, strict=False).missing_keys
+    head = model.head(torch.tensor(recipe.feature_maps()).permute(0, 3, 1, 2), 6)
+    np.testing.assert_allclose(head, expected_logits("head/double/ts"), rtol=0, atol=1e-4)
+    whole = model(torch.tensor(images(224, 6)).permute(0, 3, 1, 2), 6)
+    np.testing.assert_allclose(whole, expected_logits("full/double/ts"), rtol=0, atol=0.01)
+
+
+def test_vgg16_agrees_with_torchvision(torch):
+    theirs = optional("torchvision").models.vgg16(init_weights=False).eval()
+    names = {
+        "pre_logits.fc1": "classifier.0",
+        "pre_logits.fc2": "classifier.3",
+        "head.fc": "classifier.6",
+    }
+    tensors = {}
+    for key, tensor in read_state_dict(pretrained_file("vgg16")).items():
+        layer, _, part = key.rpartition(".")
+        flat = tensor.reshape(len(tensor), -1) if layer in names and tensor.ndim > 1 else tensor
+        tensors[f"{names.get(layer, layer)}.{part}"] = flat
+    theirs.load_state_dict({key: torch.tensor(tensor) for key, tensor in tensors.items()})
+    theirs.classifier = theirs.classifier[:5]
+
+    from_timm, from_torchvision = load_weights(pretrained_file("vgg16")), convert(tensors, "vgg16")
+    for saved, size in ((from_timm, 224), (from_torchvision, 100)):
+        wanted = theirs(torch.tensor(images(size, 1)).permute(0, 3, 1, 2))
+        found = run_backbone(VGG16(blank_init), saved.weights, images(size, 1))[:, 0, 0]
+        np.testing.assert_allclose(found, wanted, rtol=0, atol=1e-3)
+
+
+def patch_tokens(torch, model, x):
+    return model.eval()(torch.tensor(x).permute(0, 3, 1, 2)).last_hidden_state[:, 1:]
+
+
+@pytest.mark.parametrize("size", [224, 98])
+def test_dinov2_agrees_with_transformers(torch, size):
+    saved = load_weights("facebook/dinov2-small")
+    theirs = optional("transformers").Dinov2Model.from_pretrained(
+        pretrained_file("dinov2_small").parent
+    )
+    found = run_backbone(DINOv2(384, 12, False, blank_init), saved.weights, images(size))
+    wanted = patch_tokens(torch, theirs, images(size))
+    np.testing.assert_allclose(found.reshape(wanted.shape), wanted, rtol=0, atol=1e-3)
+
+
+def test_the_giant_dinov2s_gated_layers(torch, tmp_path):
+    transformers = optional("transformers")
+    sizes = {
+        "hidden_size": 128,
+        "num_attention_heads": 2,
+        "num_hidden_layers": 2,
+        "image_size": 518,
+    }
+    config = transformers.Dinov2Config(**sizes, use_swiglu_ffn=True, initializer_range=0.1)
+    theirs, ours = transformers.Dinov2Model(config), DINOv2(128, 2, True, blank_init)
+    theirs.save_pretrained(tmp_path)
+    shapes = {f"backbone/{name}": variable.shape for name, variable in variables(ours).items()}
+    translation = Translation(read_state_dict(tmp_path / "model.safetensors"), shapes)
+    pytorch_backbones.dinov2(translation)
+    found = run_backbone(ours, translation.finish("giant"), images(56))
+    wanted = patch_tokens(torch, theirs, images(56))
+    np.testing.assert_allclose(found.reshape(wanted.shape), wanted, rtol=0, atol=1e-3)
+
+
+@pytest.mark.parametrize("factors", [(1.3, 0.7, 1.2, 0.08), (0.6, 1.4, 0.6, -0.1), (1, 1, 1, 0)])
+def test_colour_jitter_agrees_with_torchvision(torch, factors):
+    adjust = optional("torchvision").transforms.functional
+    planes = to_planes(random_faces(3))
+    wanted = torch.tensor(np.array(planes)).transpose(0, 1)
+    for name, factor in zip(("brightness", "contrast", "saturation", "hue"), factors, strict=True):
+        wanted = getattr(adjust, f"adjust_{name}")(wanted, factor)
+    np.testing.assert_allclose(jitter(planes, *factors), wanted.transpose(0, 1), atol=1e-5)
+
+
+def test_weighted_losses_agree_with_pytorch(torch):
+    labels, functional = random_labels(50), torch.nn.functional
+    logits, weights = (
+        np.random.default_rng(1).normal(size=(50, 22)),
+        ClassWeights.from_labels(labels),
+    )
+    found = task_losses(logits, labels, weights)
+    x, y, classes, positives = (
+        torch.tensor(array).double() for array in (logits, labels, *weights)
+    )
+    entropy = functional.cross_entropy(x[:, 2:10], y[:, 2].long(), classes)
+    binary = functional.binary_cross_entropy_with_logits(x[:, 10:], y[:, 3:], pos_weight=positives)
+    np.testing.assert_allclose([found["expression"], found["au"]], [entropy, binary], rtol=1e-5)
+
+
+def test_running_statistics_agree_with_pytorch(torch):
+    x = np.random.default_rng(0).normal(2, 3, (5, 4)).astype(np.float32)
+    ours, theirs = NormReLU(4), torch.nn.BatchNorm1d(4)
+    np.testing.assert_allclose(ours(x, Mode(True)), theirs(torch.tensor(x)).relu(), atol=1e-5)
+    np.testing.assert_allclose(ours.mean[...], theirs.running_mean, rtol=1e-5)
+    np.testing.assert_allclose(ours.variance[...], theirs.running_var, rtol=1e-5)

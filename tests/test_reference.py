@@ -1,0 +1,99 @@
+"""Parity with what the published PyTorch models output for seeded weights and inputs."""
+
+from functools import partial
+
+import convert_weights
+import jax
+import numpy as np
+import pytest
+from PIL import Image
+from reference import recipe
+from support import EXPECTED, expected_logits, optional, whole_state_dict
+
+from twoaspect_jax.inference.predictor import Predictor, for_inference
+from twoaspect_jax.model.layers import Mode
+from twoaspect_jax.model.network import assemble
+from twoaspect_jax.model.preprocessing import preprocess
+from twoaspect_jax.weights.convert import convert
+from twoaspect_jax.weights.loading import load_model
+
+close = partial(np.testing.assert_allclose, rtol=0, atol=1e-4)
+ONE_VIDEO = np.ones(6, np.float32), np.arange(6) == 0
+
+
+def reference_model(**settings):
+    return convert(whole_state_dict(recipe.head_weights()), "reference", **settings)
+
+
+def run_head(saved):
+    """As the predictor runs it, with batch norm folded."""
+
+    def head(model, maps):
+        stages = model.head(maps)
+        return stages, model.smooth(stages["logits"], *ONE_VIDEO)
+
+    return jax.jit(head)(for_inference(saved.spec, saved.weights), recipe.feature_maps())
+
+
+@pytest.mark.parametrize(
+    ("interaction", "smoothing"),
+    [("double", "ts"), ("double", "none"), ("double", "bts"), ("single", "ts"), ("smm", "ts")],
+)
+def test_every_variant_of_the_head(interaction, smoothing):
+    stages, logits = run_head(reference_model(interaction=interaction, smoothing=smoothing))
+    close(stages["attention"], EXPECTED["head/attention"])
+    close(stages["regions"], EXPECTED["head/regions"])
+    for block in range(2 if interaction == "double" else 1):
+        close(stages["perspectives"][:, block], EXPECTED[f"head/aspect_{block}"])
+    for task, key in {"va": "VA", "expression": "EXPR", "au": "AU"}.items():
+        close(stages["features"][task].squeeze(), EXPECTED[f"head/{interaction}/features/{key}"])
+    close(logits, expected_logits(f"head/{interaction}/{smoothing}"))
+
+
+def test_regions_with_batch_statistics():
+    saved = reference_model()
+
+    def regions(weights, maps):
+        return assemble(saved.spec, weights).head(maps, Mode(batch_statistics=True))["regions"]
+
+    close(
+        jax.jit(regions)(saved.weights, recipe.feature_maps()),
+        EXPECTED["head/regions_batch_statistics"],
+    )
+
+
+def test_whole_model_from_frames():
+    saved = reference_model()
+    predictor = Predictor([saved], precision="float32")
+    logits = predictor.smooth(predictor.logits(recipe.frames()), *ONE_VIDEO)[:, 0]
+    close(logits, expected_logits("full/double/ts"), atol=0.01)
+
+
+def test_backbone_as_training_runs_it():
+    saved = reference_model()
+
+    def backbone(weights, frames):
+        return assemble(saved.spec, weights).backbone(preprocess(frames, saved.spec), Mode())
+
+    # The reference resized with Pillow, which rounds to 8 bits. Doing so isolates the backbone.
+    enlarged = [
+        Image.fromarray(f).resize((224, 224), Image.Resampling.BILINEAR) for f in recipe.frames()
+    ]
+    maps = np.asarray(jax.jit(backbone)(saved.weights, np.stack(enlarged)))
+    close(maps.mean(axis=(1, 2)), EXPECTED["full/feature_maps_mean"])
+    close(maps[..., ::16], EXPECTED["full/feature_maps_every_16th_channel"], atol=1e-3)
+
+
+def test_smm_emotionnet_checkpoint(tmp_path):
+    torch = optional("torch")
+    head = recipe.head_weights(layout="layout_smm_emotionnet.json")
+    tensors = {k: torch.tensor(v) for k, v in whole_state_dict(head, "backbone_CNN").items()}
+    torch.save({"epoch": 3, "state_dict": tensors, "optimizer_states": [{}]}, tmp_path / "smm.ckpt")
+    convert_weights.main([str(tmp_path / "smm.ckpt"), "--out", str(tmp_path / "smm")])
+
+    predictor = Predictor([load_model(tmp_path / "smm")], batch_size=2, precision="float32")
+    logits = predictor.logits(recipe.frames())
+    close(logits[:, 0], expected_logits("full/smm_emotionnet/none"), atol=0.01)
+    smoothed, mu = predictor.smooth(logits, *ONE_VIDEO), np.array([9] * 10 + [7] * 12)
+    close(smoothed[0], logits[0])
+    close(smoothed[1], (logits[1] + mu * logits[0]) / (1 + mu))

@@ -1,0 +1,219 @@
+import os
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import jax
+import numpy as np
+import pytest
+from support import TESTS, random_faces, random_labels, tiny_config
+
+from twoaspect_jax.config import load_config
+from twoaspect_jax.devices import choose_precision
+from twoaspect_jax.model.preprocessing import preprocess
+from twoaspect_jax.model.spec import ModelSpec
+from twoaspect_jax.training.augment import augment
+from twoaspect_jax.training.losses import ClassWeights, task_losses
+from twoaspect_jax.training.start import initial_model
+from twoaspect_jax.training.state import TrainState
+from twoaspect_jax.training.step import Batch, Losses, learning_rate_schedule, make_train_step
+
+BATCH = Batch(
+    random_faces(16),
+    random_labels(16, missing=0.2).astype(np.float32),
+    np.ones(16, np.float32),
+    np.arange(16) % 6 == 0,  # clips cross the devices' shares
+)
+
+
+def set_up(config, devices=None, total_steps=5):
+    model = initial_model(config)
+    freeze, average = config.model.freeze_backbone, config.train.average_decay > 0
+    step = make_train_step(
+        model.spec, config, ClassWeights(), total_steps, devices or jax.devices()[:1]
+    )
+    return step, TrainState.create(model.spec, model.weights, freeze, average)
+
+
+def take(step, state, batch=BATCH):
+    after, losses, _ = step(
+        jax.tree.map(np.array, state), Losses.empty(), batch, jax.random.PRNGKey(0)
+    )
+    return jax.device_get(after), float(losses.compute()["loss"])
+
+
+def assert_same_gradients(a, b):
+    """After one step, Adam's first moment is a tenth of the gradient."""
+    for name, moment in a.adam.mu.items():
+        np.testing.assert_allclose(b.adam.mu[name], moment, rtol=1e-3, atol=1e-6, err_msg=name)
+    for name, statistic in a.statistics.items():
+        np.testing.assert_allclose(b.statistics[name], statistic, atol=1e-5, err_msg=name)
+
+
+@pytest.fixture(scope="module")
+def paper():
+    return set_up(tiny_config(""))
+
+
+def test_every_parameter_moves():
+    config = tiny_config(
+        "", model__backbone="inception", model__weights="none", model__image_size=64
+    )
+    step, before = set_up(config)
+    after, _ = take(step, before)
+    assert {"forward_memory/mu/au", "initial_state/va"} <= before.params.keys()
+    assert [
+        n for n, w in before.model_weights.items() if np.array_equal(w, after.model_weights[n])
+    ] == []
+    assert all(np.abs(moment).max() > 1e-9 for moment in after.adam.mu.values())
+
+
+def test_the_settings_beyond_the_paper_in_one_step():
+    settings = {"smoothing": "bts", "time_aware": True, "interaction": "smm"}
+    config = tiny_config("", **{f"model__{name}": value for name, value in settings.items()})
+    config.train.update(backbone_rate=0.1, clip_norm=0.01, average_decay=0.5, weight_decay=100.0)
+    step, before = set_up(config)
+    after, _ = take(step, before)
+    rate = config.train.learning_rate
+
+    assert np.sqrt(sum((m**2).sum() for m in after.adam.mu.values())) == pytest.approx(
+        0.001, rel=1e-3
+    )
+    for name, old in before.params.items():
+        new, share = after.params[name], 0.1 if name.startswith("backbone") else 1
+        decays = name.endswith(("kernel", "taps", "mix"))
+        adam_move = np.abs(new - old * (1 - rate * share * 100 * decays)).max()
+        assert 0.1 * rate * share < adam_move < 1.01 * rate * share, name
+        np.testing.assert_allclose(after.average[name], 0.1 * old + 0.9 * new, atol=1e-6)
+
+
+def test_a_frozen_backbone_stays_as_it_is():
+    step, before = set_up(tiny_config("", model__freeze_backbone=True))
+    after = take(step, before)[0].model_weights
+    for name, old in before.model_weights.items():
+        assert np.array_equal(old, after[name]) == name.startswith("backbone/"), name
+
+
+def test_rematerialisation_changes_no_number(paper):
+    assert_same_gradients(
+        take(*paper)[0], take(*set_up(tiny_config("", train__rematerialize=True)))[0]
+    )
+
+
+def compare_one_device_with_all():
+    assert jax.device_count() == 4
+    (one, loss), (four, same) = (take(*set_up(tiny_config(""), jax.devices()[:n])) for n in (1, 4))
+    assert loss == pytest.approx(same, abs=1e-5)
+    assert_same_gradients(one, four)
+
+
+def test_a_step_on_four_devices_equals_a_step_on_one():
+    program = "import test_train_step as t; t.compare_one_device_with_all()"
+    four = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "4"}
+    subprocess.run([sys.executable, "-c", program], cwd=TESTS, env=four, check=True)
+
+
+def test_a_step_that_is_not_finite_is_skipped_and_counted(paper):
+    step, before = paper
+    after, _ = take(step, before, BATCH._replace(labels=np.full((16, 15), 3e38, np.float32)))
+    assert (after.step, after.skipped) == (1, 1)
+    jax.tree.map(
+        np.testing.assert_array_equal,
+        (before.model_weights, before.adam),
+        (after.model_weights, after.adam),
+    )
+
+
+@pytest.mark.parametrize("precision", ["bfloat16", "float16"])
+def test_half_precision_trains_as_float32_does(precision):
+    def late_loss(precision):
+        config = tiny_config(
+            "", train__precision=precision, train__learning_rate=0.01, train__augment=False
+        )
+        (step, state), losses = set_up(config, total_steps=150), []
+        for _ in range(150):
+            state, loss = take(step, state)
+            losses.append(loss)
+        assert state.skipped < 10
+        return np.nanmean(losses[:20]) - np.mean(losses[-20:])
+
+    full, half = late_loss("float32"), late_loss(precision)
+    assert full > 1 and half == pytest.approx(full, rel=0.2)
+
+
+@pytest.mark.parametrize("platform", ["tpu", "cuda"])
+def test_the_papers_step_lowers_for_accelerators(platform):
+    step, state = set_up(
+        load_config("mtl", {"model.weights": "none", "train.precision": "bfloat16"})
+    )
+    exported = jax.export.export(step, platforms=[platform])(
+        state, Losses.empty(), BATCH, jax.random.PRNGKey(0)
+    )
+    convolutions = [
+        line for line in exported.mlir_module().splitlines() if "stablehlo.convolution" in line
+    ]
+    assert convolutions and all("xbf16>" in line and "xf32>" not in line for line in convolutions)
+
+
+@pytest.mark.parametrize(
+    ("platform", "capability", "wanted"),
+    [
+        ("cpu", "", "float32"),
+        ("gpu", "6.0", "float32"),
+        ("gpu", "7.5", "float16"),
+        ("gpu", "9.0", "bfloat16"),
+        ("gpu", "12.0", "bfloat16"),
+        ("tpu", "", "bfloat16"),
+    ],
+)
+def test_precision_suits_the_device(platform, capability, wanted):
+    assert (
+        choose_precision("auto", SimpleNamespace(platform=platform, compute_capability=capability))
+        == wanted
+    )
+
+
+def test_losses_count_only_labelled_frames():
+    logits, labels = np.random.default_rng(0).normal(size=(40, 22)), random_labels(40, missing=0.4)
+    weights = ClassWeights.from_labels(labels)
+    found = task_losses(logits, labels, weights)
+    for task, column in {"va": 0, "expression": 2, "au": 3}.items():
+        known = ~np.isnan(labels[:, column])
+        assert found[task] == pytest.approx(
+            task_losses(logits[known], labels[known], weights)[task], rel=1e-5
+        )
+    logits[:, :2] = np.nan_to_num(labels[:, :2])
+    assert task_losses(logits, labels, weights)["va"] == pytest.approx(0, abs=1e-6)
+    assert task_losses(-logits, labels, weights)["va"] > 3.5
+
+
+@pytest.mark.parametrize("labels", [np.full((4, 15), np.nan), np.zeros((1, 15)), np.zeros((4, 15))])
+def test_losses_stay_finite_with_no_one_or_constant_labels(labels):
+    def total(logits):
+        return sum(task_losses(logits, labels, ClassWeights.from_labels(labels)).values())
+
+    loss, gradient = jax.value_and_grad(total)(np.zeros((len(labels), 22)))
+    assert np.isfinite(loss) and np.isfinite(gradient).all()
+
+
+def test_the_papers_schedule_and_class_weights():
+    schedule = learning_rate_schedule(1e-3, 10_000)
+    rates = [float(schedule(step)) for step in (500, 1000, 5500, 10_000)]
+    assert rates == pytest.approx([5e-4, 1e-3, 5e-4, 1e-6], rel=2e-3)
+    labels = np.zeros((4, 15))
+    labels[0, 2:] = 1
+    weights = ClassWeights.from_labels(labels)
+    assert weights.expressions[:2].tolist() == [1, 3] and (weights.au_positives == 3).all()
+
+
+def test_augmentation_mirrors_half_and_jitters_four_in_five():
+    faces = np.zeros((400, 112, 112, 3), np.uint8)
+    faces[:, :, :56] = 200, 120, 60
+    spec = ModelSpec(image_size=56)
+    images, plain = np.asarray(augment(jax.random.key(0), faces, spec)), preprocess(faces[:1], spec)
+    mirrored = images[:, 28, 5, 0] < images[:, 28, -5, 0]
+    colours = np.where(mirrored[:, None], images[:, 28, -5], images[:, 28, 5])
+    assert mirrored.mean() == pytest.approx(0.5, abs=0.07)
+    assert (np.abs(colours - plain[0, 28, 5]).max(axis=1) > 1e-4).mean() == pytest.approx(
+        0.8, abs=0.06
+    )

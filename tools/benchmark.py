@@ -1,0 +1,213 @@
+"""Times the product beside plain and tuned PyTorch, in turns, on the device that is present.
+
+It needs the `torch` extra, and no data or download. docs/performance.md explains each figure.
+"""
+
+import argparse
+import json
+import os
+import sys
+import tempfile
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from importlib import import_module, metadata
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+from benchmarks.race import Contender, Job, race
+
+from twoaspect_jax.reports.tables import text_table
+
+PARTS = ("infer", "train", "loader", "runs", "prepare")
+TARGETS = {  # on a CPU, and on a GPU
+    "infer_vs_plain": ("2", ""),
+    "train_vs_plain": ("1", ""),
+    "infer_vs_tuned": ("", "2"),
+    "train_vs_tuned": ("", "2"),
+    "train_64_vs_tuned": ("", "2"),
+    "train_64_memory_vs_plain": ("", "0.5 or less"),
+    "loader_vs_plain": ("30", ""),
+    "data_set_frames_per_second": ("", "10000"),
+    "data_set_vs_bare_step": ("", "0.9"),
+    "warm_start_seconds": ("15 or less", ""),
+    "prepare_seconds": ("60 or less", "60 or less"),
+    "prepare_time_for_10x_rows": ("11 or less", "11 or less"),
+    "predict_vs_bare_model": ("0.7", "0.7"),
+}
+
+
+def job(module: str, name: str, *arguments: Any) -> Job:
+    """Imports in the contender's own process, so that no process holds both frameworks."""
+    return getattr(import_module(f"benchmarks.{module}"), name)(*arguments)
+
+
+class Benchmark:
+    def __init__(self, options: argparse.Namespace, scratch: Path):
+        from benchmarks import pytorch
+
+        self.options, self.scratch = options, scratch
+        self.on_gpu = pytorch.DEVICE == "cuda"
+        self.frames = options.frames or (256 if self.on_gpu else 32)
+        self.plain, self.tunings = pytorch.Tuning(), pytorch.candidates(not options.no_compile)
+        self.figures: dict[str, float] = {}
+        self.spreads: dict[str, list[float]] = {}
+        self.contenders: dict[str, dict[str, Any]] = {}
+
+    def race(self, setups: dict[str, Callable[[], Job]]) -> list[Contender]:
+        with ExitStack() as running:
+            contenders = [running.enter_context(Contender(*entry)) for entry in setups.items()]
+            race(contenders, self.options.rounds)
+        for c in contenders:
+            self.contenders[c.name] = {
+                "frames_per_second": median(c.rates),
+                "first_call_seconds": c.first_call_seconds,
+                "peak_memory": c.peak_memory,
+            }
+        return contenders
+
+    def compare(self, name: str, ours: Contender, theirs: Contender) -> None:
+        ratios = [a / b for a, b in zip(ours.rates, theirs.rates, strict=True)]
+        self.figures[name], self.spreads[name] = median(ratios), [min(ratios), max(ratios)]
+
+    def model(self, task: str, frames: int, name: str) -> None:
+        """Against plain PyTorch, and against the fastest of the tunings."""
+        backbone, rates = self.options.backbone, {}
+        for tuning in self.tunings:
+            setup = partial(job, "pytorch", task, backbone, frames, tuning)
+            try:
+                with Contender(f"{name}, trying {tuning}", setup) as contender:
+                    rates[tuning] = max(contender.take_turn(), contender.take_turn())
+                print(f"  {rates[tuning]:.1f} frames/s", file=sys.stderr)
+            except EOFError:
+                sys.exit(f"PyTorch failed with {tuning}. Without a compiler, use --no-compile.")
+        fastest = max(rates, key=lambda tuning: rates[tuning])
+        setups = {f"{name}: ours": partial(job, "ours", task, backbone, frames)}
+        for tuning in (self.plain, fastest):
+            setups[f"{name}: {tuning}"] = partial(job, "pytorch", task, backbone, frames, tuning)
+        ours, plain, tuned = self.race(dict(setups))
+        self.compare(f"{name}_vs_plain", ours, plain)
+        self.compare(f"{name}_vs_tuned", ours, tuned)
+        self.figures[f"{name}_memory_vs_plain"] = ours.peak_memory / plain.peak_memory
+
+    def infer(self) -> None:
+        self.model("infer", self.frames, "infer")
+
+    def train(self) -> None:
+        self.model("train", self.frames, "train")
+        if self.on_gpu:
+            self.model("train", 64, "train_64")
+
+    def loader(self) -> None:
+        sides = {"loader: ours": "ours", "loader: plain": "pytorch"}
+        setups = {
+            n: partial(job, side, "loader", drawn(60), self.frames) for n, side in sides.items()
+        }
+        self.compare("loader_vs_plain", *self.race(dict(setups)))
+
+    def runs(self) -> None:
+        from benchmarks import runs
+
+        steps = 400 if self.on_gpu else 6
+        found = runs.from_data_set(
+            drawn(3), self.scratch, self.options.backbone, self.frames, steps
+        )
+        self.figures["data_set_frames_per_second"] = rate = found.pop("frames_per_second")
+        self.figures |= found
+        if bare := self.contenders.get("train: ours"):
+            self.figures["data_set_vs_bare_step"] = rate / bare["frames_per_second"]
+
+    def prepare(self) -> None:
+        from benchmarks import runs
+
+        sizes = runs.REAL_ROWS // 10, runs.REAL_ROWS
+        tenth, whole = (runs.preparation(drawn(60), self.scratch, rows) for rows in sizes)
+        self.figures["prepare_seconds"] = whole["seconds"]
+        self.figures["prepare_time_for_10x_rows"] = whole["seconds"] / tenth["seconds"]
+        self.figures["prepare_memory_for_10x_rows"] = whole["peak_memory"] / tenth["peak_memory"]
+
+    def video(self) -> None:
+        from benchmarks.ours import paper_config
+
+        from twoaspect_jax.training.start import initial_model
+        from twoaspect_jax.weights.saved import write_model_folder
+
+        backbone, model = self.options.backbone, self.scratch / "model"
+        write_model_folder(initial_model(paper_config(backbone)), model)
+        files = model, self.options.video, self.options.detector
+        command, bare, stream = self.race(
+            {
+                "video: the command": partial(job, "ours", "predict_command", *files),
+                "video: the bare model": partial(job, "ours", "infer", backbone, self.frames),
+                "video: a stream": partial(job, "ours", "streamed_frame", *files),
+            }
+        )
+        self.compare("predict_vs_bare_model", command, bare)
+        self.figures["streamed_frame_milliseconds"] = 1000 / median(stream.rates)
+
+    def text(self) -> str:
+        figures = [["", "Measured", "Spread", "Target"]]
+        for name, value in self.figures.items():
+            spread = " to ".join(f"{bound:.2f}" for bound in self.spreads.get(name, ()))
+            figures.append([name, f"{value:.2f}", spread, TARGETS.get(name, ("", ""))[self.on_gpu]])
+        contenders = [["", "Frames/s", "First call, s", "Peak memory, GB"]]
+        for name, found in self.contenders.items():
+            rate, seconds, memory = found.values()
+            contenders.append([name, f"{rate:.1f}", f"{seconds:.1f}", f"{memory / 1e9:.2f}"])
+        return f"{text_table(contenders)}\n\n{text_table(figures)}"
+
+
+def drawn(people: int) -> Path:
+    from twoaspect_jax.data.drawn import drawn_folder
+
+    return drawn_folder(people)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--json", action="store_true")
+    parser.add_argument("--only", nargs="*", choices=PARTS, default=PARTS, help="the parts to run")
+    parser.add_argument("--backbone", choices=("inception", "dinov2_small"), default="inception")
+    parser.add_argument("--frames", type=int, help="in a batch: 32 on a CPU, 256 on a GPU")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument(
+        "--no-compile", action="store_true", help="leave torch.compile out of tuned"
+    )
+    parser.add_argument("--video", type=Path, help="also time `twoaspect predict` on this file")
+    parser.add_argument("--detector", type=Path, help="a local YuNet file, for --video")
+    options = parser.parse_args()
+    if options.video and not options.detector:
+        from twoaspect_jax.inference.detection import default_detector
+
+        options.detector = default_detector()
+
+    with tempfile.TemporaryDirectory() as scratch:
+        os.environ["TWOASPECT_CACHE"] = scratch  # every first call compiles
+        os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # the contenders share the GPU
+        os.environ.setdefault("CUDA_VISIBLE_DEVICES", "0")
+        benchmark = Benchmark(options, Path(scratch))
+        for part in (*options.only, *["video"] * bool(options.video)):
+            getattr(benchmark, part)()
+    setting = {name: metadata.version(name) for name in ("jax", "torch")} | {
+        "device": "gpu" if benchmark.on_gpu else f"cpu, {os.cpu_count()} cores",
+        "backbone": options.backbone,
+        "frames": str(benchmark.frames),
+    }
+    if options.json:
+        details = {
+            "spread": benchmark.spreads,
+            "contenders": benchmark.contenders,
+            "setting": setting,
+        }
+        print(json.dumps(benchmark.figures | details, indent=2))
+    else:
+        print(
+            ", ".join(f"{name} {value}" for name, value in setting.items()),
+            benchmark.text(),
+            sep="\n\n",
+        )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,95 @@
+"""The product's side of each race: the code that users run, with random weights."""
+
+from pathlib import Path
+
+import jax
+import numpy as np
+from ml_collections import ConfigDict
+
+import twoaspect_jax
+from benchmarks.race import Job, peak_host_memory
+from twoaspect_jax import commands
+from twoaspect_jax.config import load_config
+from twoaspect_jax.data.clips import ClipSampler
+from twoaspect_jax.devices import shardings
+from twoaspect_jax.inference.media import read_video
+from twoaspect_jax.inference.predictor import Predictor
+from twoaspect_jax.training import inputs
+from twoaspect_jax.training.losses import ClassWeights
+from twoaspect_jax.training.start import initial_model
+from twoaspect_jax.training.state import TrainState
+from twoaspect_jax.training.step import Batch, Losses, make_train_step
+
+
+def paper_config(backbone: str) -> ConfigDict:
+    return load_config("mtl", {"model.backbone": backbone, "model.weights": "none"})
+
+
+def peak_memory() -> int:
+    statistics = jax.devices()[0].memory_stats()
+    return statistics["peak_bytes_in_use"] if statistics else peak_host_memory()
+
+
+def random_faces(frames: int) -> np.ndarray:
+    return np.random.default_rng(0).integers(0, 256, (frames, 112, 112, 3), np.uint8)
+
+
+def train(backbone: str, frames: int) -> Job:
+    """From 112 px bytes on the device: augmentation, forward, backward and Adam."""
+    config, devices = paper_config(backbone), jax.devices()[:1]
+    model, (copied, by_frame) = initial_model(config), shardings(devices)
+    step = make_train_step(model.spec, config, ClassWeights(), 100_000, devices)
+    state = TrainState.create(model.spec, model.weights, freeze_backbone=False, average=False)
+    start = jax.tree.map(np.array, (state, Losses.empty(), jax.random.PRNGKey(0)))
+    state, losses, key = jax.device_put(start, copied)
+    labels = np.random.default_rng(0).integers(0, 2, (frames, 15)).astype(np.float32)
+    timeline = np.ones(frames, np.float32), np.arange(frames) % config.data.clip_length == 0
+    batch = jax.device_put(Batch(random_faces(frames), labels, *timeline), by_frame)
+
+    def run() -> None:
+        nonlocal state, losses
+        state, losses, _ = step(state, losses, batch, key)
+
+    return Job(run, frames, lambda: jax.block_until_ready(state), peak_memory)
+
+
+def infer(backbone: str, frames: int) -> Job:
+    """From 112 px bytes on the host to smoothed probabilities on the host."""
+    predictor = Predictor([initial_model(paper_config(backbone))])
+    count = max(frames, 8 * predictor.batch_size)  # a stream of batches, as in every command
+    batches = np.split(random_faces(count), count // predictor.batch_size)
+
+    def run() -> None:
+        logits = np.concatenate(list(predictor.stream_logits(batches)))
+        predictor.outputs(predictor.smooth(logits, np.ones(count), np.arange(count) == 0))
+
+    return Job(run, count, peak_memory=peak_memory)
+
+
+def loader(root: Path, frames: int) -> Job:
+    """From the prepared data set to batches on the device, a whole pass at a time."""
+    data = load_config("mtl", {"data.root": str(root), "data.keep_partial_labels": True}).data
+    split = inputs.load_data(data)[0]
+    sampler = ClipSampler(split.rows, frames, data.clip_length, seed=0)
+    steps = range(sampler.steps_per_pass)
+
+    def run() -> None:
+        for batch in inputs.batches(split, sampler, steps, shardings(jax.devices()[:1])[1]):
+            batch.faces.block_until_ready()
+
+    return Job(run, frames * len(steps))
+
+
+def predict_command(model: Path, video: Path, detector: Path) -> Job:
+    """The whole command, with only imports and compilation left out."""
+    out = model.with_suffix(".csv")
+    argv = ["predict", str(model), str(video), "--detector", str(detector), "--out", str(out)]
+    return Job(lambda: commands.main(argv), sum(1 for _ in read_video(video)))
+
+
+def streamed_frame(model: Path, video: Path, detector: Path) -> Job:
+    stream, pixels = (
+        twoaspect_jax.load(model, detector=detector).stream(),
+        next(read_video(video)).pixels,
+    )
+    return Job(lambda: stream.push(pixels), 1)
