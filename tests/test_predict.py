@@ -133,7 +133,7 @@ def test_rotation_tags_give_the_upright_result(model, footage, tmp_path):
     Image.fromarray(np.rot90(footage[0])).save(tmp_path / "phone.jpg", exif=exif)
     assert np.abs(read_image(tmp_path / "phone.jpg")[0] - footage[0].astype(int)).mean() < 3
     ((face,),) = (frame.faces for frame in model.predict(tmp_path / "phone.jpg"))
-    assert face.box == pytest.approx(model.predict_image(footage[0]).faces[0].box, abs=4)
+    assert face.box == pytest.approx(model.predict_image(footage[0]).faces[0].box, rel=0.03)  # JPEG
 
 
 def test_each_frame_keeps_its_row_and_its_own_time(people, detector, predict, tmp_path):
@@ -245,7 +245,7 @@ def test_memory_stays_flat_and_no_length_recompiles(aligned):
 def test_damaged_files_are_named_and_the_rest_is_kept(people, detector, predict, tmp_path):
     folder = tmp_path / "inputs"
     folder.mkdir()
-    video = write_video(folder / "a_cut.mp4", [np.roll(people[0], i, 1) for i in range(40)])
+    video = write_video(folder / "a_cut.mp4", [people[i % 4] for i in range(40)])
     video.write_bytes(video.read_bytes()[: video.stat().st_size // 2])
     Image.fromarray(people[0]).save(folder / "z_good.jpg")
     (folder / "b_cut.jpg").write_bytes((folder / "z_good.jpg").read_bytes()[:1500])

@@ -57,7 +57,7 @@ DRAWN: Settings = {
     "model.region_width": 16,
     "model.feedforward": 64,
     "train.epochs": 1,
-    "train.steps_per_epoch": 500,
+    "train.steps_per_epoch": 400,
     "train.batch_size": 32,
     "train.learning_rate": 3e-3,
     "train.backbone_rate": 1.0,  # the tiny backbone is not pretrained

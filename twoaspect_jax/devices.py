@@ -34,7 +34,7 @@ def shardings(devices: Sequence[Any]) -> tuple[NamedSharding, NamedSharding]:
 
 def use_compilation_cache() -> None:
     """Commands call this; importing the package changes none of JAX's settings."""
-    if not jax.config.jax_compilation_cache_dir:  # type: ignore[attr-defined]
+    if not jax.config.jax_compilation_cache_dir:
         jax.config.update("jax_compilation_cache_dir", str(cache_folder("compiled")))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
 

@@ -28,6 +28,7 @@ def command_line() -> Iterator[None]:
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)
     logger.propagate = False
+    logging.getLogger("absl").setLevel(logging.ERROR)  # Orbax and tensorflow-datasets chatter
     try:
         yield
     except (UserError, OSError) as error:

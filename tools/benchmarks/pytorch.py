@@ -26,7 +26,7 @@ class Tuning:
     compile: str = ""  # torch.compile's mode
 
     def __str__(self) -> str:
-        parts = "channels-last", self.bf16 and "bf16", self.compile and f"compile {self.compile}"
+        parts = "channels-last", "bf16" * self.bf16, self.compile and f"compile {self.compile}"
         return ", ".join(filter(None, parts)) if self.tuned else "plain"
 
 

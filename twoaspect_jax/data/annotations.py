@@ -49,7 +49,7 @@ class Rows:
     def complete(self) -> np.ndarray:
         return ~np.isnan(self.labels).any(axis=1)
 
-    def place(self, row: int) -> str:
+    def place(self, row: int | np.integer) -> str:
         return f"{self.path}, line {self.lines[row]}"
 
 

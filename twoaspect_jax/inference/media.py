@@ -131,7 +131,7 @@ def read_video(path: Path) -> Iterator[Picture]:
         raise UserError(f"{path} has no readable frame.")
 
 
-def _decode(container: Any, stream: Any) -> Iterator[av.VideoFrame]:
+def _decode(container: Any, stream: Any) -> Iterator[Any]:
     """FFmpeg ends a truncated file quietly, and paints over damage; both are errors here."""
     end, damaged = 0.0, False
     for packet in container.demux():

@@ -1,5 +1,6 @@
 """A backbone turns [frames, size, size, 3] images into [frames, side, side, channels] maps."""
 
+from collections.abc import Callable
 from itertools import pairwise
 
 from flax import nnx
@@ -20,12 +21,10 @@ class Tiny(nnx.Module):
         self.units = nnx.List([ConvUnit(a, b, (3, 3), init, stride=2) for a, b in widths])
 
     def __call__(self, x: Array, mode: Mode) -> Array:
-        for unit in self.units:
-            x = mode.run(unit, x)
-        return x
+        return mode.run(x, *self.units)
 
 
-def build_backbone(name: str, init: Init) -> Inception | VGG16 | dinov2.DINOv2 | Tiny:
+def build_backbone(name: str, init: Init) -> Callable[[Array, Mode], Array]:
     if name.startswith("dinov2"):
         width = BACKBONES[name].channels
         return dinov2.DINOv2(width, dinov2.DEPTHS[width], width == dinov2.GATED_WIDTH, init)

@@ -67,6 +67,5 @@ class DINOv2(nnx.Module):
         )
         first = jnp.broadcast_to(self.class_token[...] + positions[0], (frames, 1, grid.shape[-1]))
         tokens = jnp.concatenate([first, tokens], axis=1).astype(x.dtype)
-        for block in self.blocks:
-            tokens = mode.run(block, tokens)
+        tokens = mode.run(tokens, *self.blocks)
         return self.norm(tokens[:, 1:]).reshape(frames, side, side, -1)

@@ -26,12 +26,6 @@ def open_branches(x: Array, units: Sequence[ConvUnit], mode: Mode) -> list[Array
     return [unit.norm(part, mode) for unit, part in zip(units, parts, strict=True)]
 
 
-def chain(x: Array, mode: Mode, *units: ConvUnit) -> Array:
-    for unit in units:
-        x = unit(x, mode)
-    return x
-
-
 class InceptionA(nnx.Module):
     def __init__(self, inputs: int, pooled: int, init: Init):
         self.branch1x1 = Unit(inputs, 64, POINT, init)
@@ -46,7 +40,7 @@ class InceptionA(nnx.Module):
         openers = self.branch1x1, self.branch5x5_1, self.branch3x3dbl_1, self.branch_pool
         point, wide, deep, pooled = open_branches(x, openers, mode)
         wide = self.branch5x5_2(wide, mode)
-        deep = chain(deep, mode, self.branch3x3dbl_2, self.branch3x3dbl_3)
+        deep = mode.chain(deep, self.branch3x3dbl_2, self.branch3x3dbl_3)
         return jnp.concatenate([point, wide, deep, pooled], axis=-1)
 
 
@@ -60,7 +54,7 @@ class InceptionB(nnx.Module):
         self.branch3x3dbl_3 = Unit(96, 96, SQUARE, init, stride=2, padded=False)
 
     def __call__(self, x: Array, mode: Mode) -> Array:
-        deep = chain(x, mode, self.branch3x3dbl_1, self.branch3x3dbl_2, self.branch3x3dbl_3)
+        deep = mode.chain(x, self.branch3x3dbl_1, self.branch3x3dbl_2, self.branch3x3dbl_3)
         return jnp.concatenate([self.branch3x3(x, mode), deep, ops.max_pool(x)], axis=-1)
 
 
@@ -80,9 +74,9 @@ class InceptionC(nnx.Module):
     def __call__(self, x: Array, mode: Mode) -> Array:
         openers = self.branch1x1, self.branch7x7_1, self.branch7x7dbl_1, self.branch_pool
         point, wide, deep, pooled = open_branches(x, openers, mode)
-        wide = chain(wide, mode, self.branch7x7_2, self.branch7x7_3)
-        deep = chain(deep, mode, self.branch7x7dbl_2, self.branch7x7dbl_3)
-        deep = chain(deep, mode, self.branch7x7dbl_4, self.branch7x7dbl_5)
+        wide = mode.chain(wide, self.branch7x7_2, self.branch7x7_3)
+        deep = mode.chain(deep, self.branch7x7dbl_2, self.branch7x7dbl_3)
+        deep = mode.chain(deep, self.branch7x7dbl_4, self.branch7x7dbl_5)
         return jnp.concatenate([point, wide, deep, pooled], axis=-1)
 
 
@@ -103,15 +97,8 @@ class Inception(nnx.Module):
         self.Mixed_6e = InceptionC(192, init)
 
     def __call__(self, x: Array, mode: Mode) -> Array:
-        stages = (
-            (self.Conv2d_1a_3x3, self.Conv2d_2a_3x3, self.Conv2d_2b_3x3),  # 224 px to 109
-            (self.Conv2d_3b_1x1, self.Conv2d_4a_3x3),  # 54 to 52
-            (self.Mixed_5b, self.Mixed_5c, self.Mixed_5d, self.Mixed_6a),  # 25 to 12
-        )
-        for index, stage in enumerate(stages):
-            x = ops.max_pool(x) if index else x
-            for block in stage:
-                x = mode.run(block, x)
-        for block in (self.Mixed_6b, self.Mixed_6c, self.Mixed_6d, self.Mixed_6e):
-            x = mode.run(block, x)
-        return x
+        x = mode.run(x, self.Conv2d_1a_3x3, self.Conv2d_2a_3x3, self.Conv2d_2b_3x3)  # 224 px to 109
+        x = mode.run(ops.max_pool(x), self.Conv2d_3b_1x1, self.Conv2d_4a_3x3)  # 52
+        x = mode.run(ops.max_pool(x), self.Mixed_5b, self.Mixed_5c, self.Mixed_5d)  # 25
+        x = mode.run(x, self.Mixed_6a)  # 12
+        return mode.run(x, self.Mixed_6b, self.Mixed_6c, self.Mixed_6d, self.Mixed_6e)

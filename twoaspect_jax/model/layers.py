@@ -50,13 +50,18 @@ class Mode:
             return x
         return nnx.Dropout(rate)(x, deterministic=False, rngs=self.dropout)
 
-    def run(self, block: nnx.Module, x: Array) -> Array:
-        """Calls a backbone block, whose activations may be recomputed instead of kept."""
+    def chain(self, x: Array, *layers: Callable[[Array, "Mode"], Array]) -> Array:
+        for layer in layers:
+            x = layer(x, self)
+        return x
 
-        def call(block: Callable[[Array, Mode], Array], x: Array) -> Array:
-            return block(x, Mode(self.batch_statistics))
-
-        return (nnx.remat(call) if self.rematerialise else call)(block, x)  # type: ignore[arg-type]
+    def run(self, x: Array, *blocks: Callable[[Array, "Mode"], Array]) -> Array:
+        """Chains a backbone's blocks, whose activations may be recomputed instead of kept."""
+        if not self.rematerialise:
+            return self.chain(x, *blocks)
+        for block in blocks:
+            x = nnx.remat(lambda block, x: block(x, Mode(self.batch_statistics)))(block, x)
+        return x
 
 
 EVALUATION = Mode()

@@ -115,12 +115,14 @@ class TwoAspect(nnx.Module):
         return (forward + backward[::-1]) / 2
 
 
-def variables(module: nnx.Module, kind: type = nnx.Variable) -> dict[str, nnx.Variable]:
+def variables(
+    module: nnx.Module, kind: type[nnx.Variable] = nnx.Variable
+) -> dict[str, nnx.Variable]:
     found = ((path, node) for path, node in nnx.iter_graph(module) if isinstance(node, kind))
     return {"/".join(map(str, path)): variable for path, variable in found}
 
 
-def weights_of(module: nnx.Module, kind: type = nnx.Variable) -> Weights:
+def weights_of(module: nnx.Module, kind: type[nnx.Variable] = nnx.Variable) -> Weights:
     return {name: variable.get_value() for name, variable in variables(module, kind).items()}
 
 

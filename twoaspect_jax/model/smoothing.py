@@ -4,6 +4,8 @@ The paper smooths task features and then classifies them. Its classifiers are li
 weighted mean, so smoothing their 22 outputs is the same function, with a state of 22 numbers.
 """
 
+from typing import TypeVar
+
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
@@ -11,6 +13,8 @@ from jax import Array, lax
 
 from twoaspect_jax.labels import AUS, TASK_SIZES
 from twoaspect_jax.model.layers import constant
+
+Column = TypeVar("Column", Array, np.ndarray)
 
 INITIAL_MU = 5.0
 # Frames over which the past fades to 1/e at the start of training. Labels move at such speeds.
@@ -71,7 +75,7 @@ def scan(state: Array, fresh: Array, keep: Array) -> Array:
     return lax.scan(step, state, (fresh, keep), unroll=8)[1]
 
 
-def reversed_timeline(gaps: Array, starts: Array) -> tuple[Array, Array]:
-    """Gaps and starts for the same rows read backwards. Works on NumPy arrays too."""
+def reversed_timeline(gaps: Column, starts: Column) -> tuple[Column, Column]:
+    """Gaps and starts for the same rows read backwards."""
     following = np.arange(len(gaps), 0, -1) % len(gaps)  # the first row's stands for the end
     return gaps[following], starts[following]

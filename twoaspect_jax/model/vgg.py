@@ -49,8 +49,7 @@ class VGG16(nnx.Module):
 
     def __call__(self, x: Array, mode: Mode) -> Array:
         """Gives a 1x1 map of 4096 channels."""
-        for stage in self.stages:
-            x = mode.run(stage, x)
+        x = mode.run(x, *self.stages)
         pool = jnp.asarray(adaptive_pool_matrix(x.shape[1]), x.dtype)
         x = jnp.einsum("nhwc,ih,jw->ncij", x, pool, pool).reshape(x.shape[0], 1, 1, -1)
         for dense in (self.fc1, self.fc2):

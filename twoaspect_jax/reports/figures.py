@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -37,7 +38,9 @@ def au_scores(runs: Sequence[RunStudy]) -> Figure | None:
         return None
     figure, width = Figure(figsize=(WIDTH, 3)), 0.8 / len(runs)
     axes, places = figure.subplots(), np.arange(len(AUS))
-    bars = [axes.bar(places - 0.4 + (i + 0.5) * width, row, width) for i, row in enumerate(scores)]
+    bars: list[Any] = [
+        axes.bar(places - 0.4 + (i + 0.5) * width, row, width) for i, row in enumerate(scores)
+    ]
     axes.set(xticks=places, xticklabels=AUS, ylim=(0, 1), ylabel="F1")
     figure.legend(bars, [run.name for run in runs], loc="outside lower center", ncols=3)
     return figure
@@ -61,12 +64,10 @@ def agreement(run: RunStudy) -> Figure:
     matrix.set_yticks(range(len(EXPRESSIONS)), EXPRESSIONS)
     matrix.set(title="Expressions", xlabel="Predicted", ylabel="Label")
 
-    for column, (axes, name) in enumerate(zip(scatters, ("Valence", "Arousal"), strict=True)):
+    for task, (axes, name) in enumerate(zip(scatters, ("Valence", "Arousal"), strict=True)):
         axes.plot((-1, 1), (-1, 1), color="#b5bcc4", linewidth=1)
         opacity = min(0.5, 20 / len(run.rows) ** 0.6)
-        axes.scatter(
-            run.rows.labels[:, column], run.outputs[:, column], 5, BLUE, alpha=opacity, lw=0
-        )
+        axes.scatter(run.rows.labels[:, task], run.outputs[:, task], 5, BLUE, alpha=opacity, lw=0)
         axes.set(title=name, xlabel="Label", ylabel="Predicted", aspect="equal")
     return figure
 
@@ -140,7 +141,9 @@ def perspectives(run: RunStudy) -> Figure | None:
     for number, (half, colour) in enumerate(
         zip(np.split(embedded, 2), (BLUE, ORANGE), strict=True), 1
     ):
-        axes.scatter(*half.T, 8, colour, alpha=0.6, lw=0, label=f"Perspective {number}")
+        axes.scatter(
+            half[:, 0], half[:, 1], 8, colour, alpha=0.6, lw=0, label=f"Perspective {number}"
+        )
     axes.axis("off")
     figure.legend(loc="outside lower center", ncols=2, markerscale=2.5)
     return figure

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
 from twoaspect_jax.config import changes
@@ -49,8 +50,8 @@ def study_run(workdir: Path, data: Path | None = None) -> RunStudy:
     network = assemble(model.spec, model.weights)
     memories = {"forward": network.forward_memory, "backward": network.backward_memory}
     keeps = {
-        name: np.asarray(m.keep(np.ones(1))[0]) for name, m in memories.items() if m is not None
-    }  # type: ignore[arg-type]
+        name: np.asarray(m.keep(jnp.ones(1))[0]) for name, m in memories.items() if m is not None
+    }
 
     faces = split.faces(np.random.default_rng(0).permutation(timeline.source)[:SAMPLED_FRAMES])
     size = predictor.batch_size

@@ -17,8 +17,8 @@ def augment(key: Array, faces: Array, spec: ModelSpec) -> Array:
     brightness, contrast, saturation, hue = (
         jnp.where(chance < JITTER_CHANCE, 2 * draw - 1, 0) for draw in colour
     )
-    factors = (1 + JITTER * change for change in (brightness, contrast, saturation))
-    planes = jitter(to_planes(faces), *factors, hue=HUE_JITTER * hue)
+    brightness, contrast, saturation = (1 + JITTER * x for x in (brightness, contrast, saturation))
+    planes = jitter(to_planes(faces), brightness, contrast, saturation, HUE_JITTER * hue)
 
     # Resizing, cropping and mirroring are all one matrix an axis.
     size, enlarged = spec.image_size, round(spec.image_size * ENLARGEMENT)

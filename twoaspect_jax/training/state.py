@@ -53,7 +53,7 @@ class TrainState(struct.PyTreeNode):
 
     def training_arrays(self) -> Weights:
         """What a checkpoint needs beside model_weights."""
-        held = {"average": {}} if self.average else {"params": {}, "statistics": {}}
+        held: dict[str, Any] = {"average": {}} if self.average else {"params": {}, "statistics": {}}
         leaves = jax.tree.leaves_with_path(self.replace(frozen={}, **held))
         return {_name(path): leaf for path, leaf in leaves}
 

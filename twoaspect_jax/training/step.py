@@ -82,11 +82,11 @@ def make_train_step(
         for name, param in state.params.items():
             decay = train.weight_decay * param if train.weight_decay and _decays(name, param) else 0
             share = train.backbone_rate if name.startswith(BACKBONE) else 1
-            params[name] = param - rate * share * (directions[name] + decay)  # type: ignore[call-overload,index]
+            params[name] = param - rate * share * (directions[name] + decay)
         average = state.average
         if average:  # it remembers little at first, so that the initial weights fade quickly
             keep = jnp.minimum(train.average_decay, (1 + state.step) / (10 + state.step))
-            average = optax.incremental_update(params | statistics, average, 1 - keep)  # type: ignore[assignment]
+            average = optax.incremental_update(params | statistics, average, 1 - keep)
         return state.replace(params=params, statistics=statistics, average=average, adam=adam)
 
     def step(state: TrainState, totals: Any, batch: Batch, key: Array) -> tuple[Any, Any, Array]:

@@ -17,8 +17,8 @@ def load_weights(name: PathLike) -> SavedModel:
     """A whole model or a backbone. A workdir gives its best checkpoint."""
     path = Path(name).expanduser()
     if not path.exists() and hub.is_hub_id(str(name)):
-        for file in (CONFIG, TENSORS):
-            path = hub.download(str(name), file, "give a local folder or file in its place").parent
+        for part in (CONFIG, TENSORS):
+            path = hub.download(str(name), part, "give a local folder or file in its place").parent
     if (path / RUN_RECORD).is_file():
         from twoaspect_jax.weights import checkpoints  # Orbax is slow to import
 

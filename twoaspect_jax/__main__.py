@@ -1,0 +1,5 @@
+"""`python -m twoaspect_jax` is `twoaspect`."""
+
+from twoaspect_jax.commands import main
+
+main()
