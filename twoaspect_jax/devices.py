@@ -1,5 +1,6 @@
 """What the devices at hand are good at, and how work is spread over them."""
 
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -37,6 +38,14 @@ def use_compilation_cache() -> None:
     if not jax.config.jax_compilation_cache_dir:
         jax.config.update("jax_compilation_cache_dir", str(cache_folder("compiled")))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+
+
+def check_host_memory(compiled: Any) -> None:
+    """A CPU program that needs too much would be killed by the system, with no word of why."""
+    if jax.default_backend() == "cpu":
+        needed = compiled.memory_analysis().temp_size_in_bytes * jax.local_device_count()
+        if needed > os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"):
+            raise MemoryError
 
 
 @contextmanager

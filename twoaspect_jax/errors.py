@@ -1,5 +1,6 @@
 """Mistakes that a user can mend, and how they reach the terminal."""
 
+import errno
 import logging
 import sys
 from collections.abc import Iterator, Sequence
@@ -32,7 +33,9 @@ def command_line() -> Iterator[None]:
     try:
         yield
     except (UserError, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
+        full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
+        mend = ". Free some space, and run the same command again." if full else ""
+        print(f"error: {error}{mend}", file=sys.stderr)
         raise SystemExit(1) from None
     except KeyboardInterrupt as stop:
         print(stop, file=sys.stderr)

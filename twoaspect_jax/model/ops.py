@@ -72,6 +72,7 @@ def _fastest_convolve(x: Array, kernel: Array, stride: int, padding: Padding) ->
     return lax.platform_dependent(cpu=in_tiles, default=direct)
 
 
+# Only training differentiates, so only it takes the tiles here; inference folds them in once.
 _convolve = jax.custom_vjp(plain_convolve, nondiff_argnums=(2, 3))
 
 
@@ -86,11 +87,10 @@ def _convolve_backward(
     stride: int, padding: Padding, saved: tuple[Array, Array], grad: Array
 ) -> tuple[Array, Array]:
     x, kernel = saved
+    direct = partial(plain_convolve, stride=stride, padding=padding)
 
     def by_convolution() -> Array:
-        return jax.linear_transpose(lambda k: plain_convolve(x, k, stride, padding), kernel)(grad)[
-            0
-        ]
+        return jax.linear_transpose(partial(direct, x), kernel)(grad)[0]
 
     def by_frames() -> Array:
         # XLA's CPU kernel for this gradient runs at a fifth of a matrix product's speed.
@@ -107,9 +107,7 @@ def _convolve_backward(
         rest = kernel.shape[0] - 1 - padding[0], kernel.shape[1] - 1 - padding[1]
         x_grad = _fastest_convolve(grad, kernel[::-1, ::-1].swapaxes(2, 3), 1, rest)
     else:
-        (x_grad,) = jax.linear_transpose(lambda x: plain_convolve(x, kernel, stride, padding), x)(
-            grad
-        )
+        (x_grad,) = jax.linear_transpose(partial(direct, kernel=kernel), x)(grad)
     return x_grad, lax.platform_dependent(cpu=by_frames, default=by_convolution)
 
 
@@ -167,10 +165,10 @@ def max_pool(x: Array) -> Array:
 
 
 def _max_pool_forward(x: Array) -> tuple[Array, tuple[Array, Array]]:
-    y = max_pool(x)
+    y, *views = windows(x, (3, 3), 2)
     winner = jnp.zeros(y.shape, jnp.int8)
-    for tap, view in reversed(list(enumerate(windows(x, (3, 3), 2)))):
-        winner = jnp.where(view == y, tap, winner)  # of equal values, the first wins
+    for tap, view in enumerate(views, 1):  # of equal values, the first wins
+        y, winner = jnp.maximum(y, view), jnp.where(view > y, tap, winner)
     return y, (winner, x[:0])  # the empty slice carries x's size
 
 

@@ -1,13 +1,9 @@
 """A training run from its config to its summary."""
 
 import logging
-import math
-import os
-import signal
-import threading
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Generator
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
@@ -18,16 +14,16 @@ from ml_collections import ConfigDict
 
 from twoaspect_jax.config import check_config
 from twoaspect_jax.data.clips import ClipSampler
-from twoaspect_jax.devices import explain_out_of_memory, shardings
+from twoaspect_jax.devices import check_host_memory, explain_out_of_memory, shardings
 from twoaspect_jax.errors import UserError
 from twoaspect_jax.files import PathLike, write_text
-from twoaspect_jax.scoring.metrics import HEADLINE
 from twoaspect_jax.training import hosts, inputs, workdir
 from twoaspect_jax.training.losses import ClassWeights
 from twoaspect_jax.training.progress import PATIENCE, Progress
 from twoaspect_jax.training.start import initial_model
 from twoaspect_jax.training.state import TrainState
 from twoaspect_jax.training.step import Losses, learning_rate_schedule, make_train_step
+from twoaspect_jax.training.stopping import Interrupted, stop_requests
 from twoaspect_jax.training.validation import validate
 from twoaspect_jax.weights.checkpoints import Checkpoint, CheckpointWriter, latest_checkpoint
 from twoaspect_jax.weights.saved import SavedModel
@@ -35,10 +31,6 @@ from twoaspect_jax.weights.saved import SavedModel
 log = logging.getLogger(__name__)
 
 UNPROFILED_STEPS = 3  # compilation and warm-up stay out of a trace
-
-
-class Interrupted(KeyboardInterrupt):
-    """The run was asked to stop, and has saved a checkpoint."""
 
 
 def train_and_evaluate(config: ConfigDict, folder: PathLike) -> dict[str, Any]:
@@ -83,8 +75,7 @@ class Run:
         self.train_step = make_train_step(
             self.spec, config, weights, self.steps.stop, jax.devices()
         )
-        self.metrics: workdir.MetricsLog | None = None  # these two exist on the leader alone
-        self.checkpoints: CheckpointWriter | None = None
+        self.checkpoints: CheckpointWriter | None = None  # the leader alone has one
 
     def _open_workdir(self) -> Checkpoint:
         start = latest_checkpoint(self.folder) or Checkpoint(0, initial_model(self.config), {})
@@ -113,15 +104,14 @@ class Run:
             return
         train = self.config.train
         with ExitStack() as held:
-            stop_asked = held.enter_context(_stop_requests())
+            stop_asked, metrics = held.enter_context(stop_requests()), None
             if hosts.is_leader():
                 (self.folder / workdir.SUMMARY).unlink(missing_ok=True)  # a shorter run's
-                self.metrics = workdir.MetricsLog(self.folder, self.steps.start)
-                held.callback(self.metrics.close)
+                metrics = held.enter_context(closing(workdir.MetricsLog(self.folder, self.steps)))
                 self.checkpoints = held.enter_context(closing(CheckpointWriter(self.folder)))
             schedule = jax.jit(learning_rate_schedule(train.learning_rate, self.steps.stop))
             progress = Progress(
-                self.steps, self.steps_per_epoch, train.batch_size, schedule, self.metrics
+                self.steps, self.steps_per_epoch, train.batch_size, schedule, metrics
             )
             held.callback(progress.bar.close)
             saved_at = time.monotonic()
@@ -133,8 +123,7 @@ class Run:
                 due = time.monotonic() - saved_at > 60 * train.checkpoint_minutes
                 stop, due = hosts.on_any_host(stop_asked.is_set(), due)
                 if epoch_ends or due or stop or progress.diverged:
-                    progress.catch_up()
-                    self._save(step, progress if epoch_ends else None)
+                    self._save(step, progress)
                     saved_at = time.monotonic()
                 if progress.diverged:
                     raise UserError(
@@ -147,7 +136,7 @@ class Run:
                         f"Stopped after step {step}; the same command goes on from there."
                     )
 
-    def _take_steps(self, progress: Progress) -> Any:
+    def _take_steps(self, progress: Progress) -> Generator[int, None, None]:
         """Yields each step's number once it is queued on the devices."""
         train = self.config.train
         no_losses = losses = self._to_devices(Losses.empty())
@@ -158,7 +147,7 @@ class Run:
             for step, batch in enumerate(batches, self.steps.start + 1):
                 if step == self.steps.start + 1:
                     compiled = self.train_step.lower(self.state, losses, batch, key).compile()
-                    _check_memory(compiled)
+                    check_host_memory(compiled)
                     progress.begin()
                 if train.profile_steps and step == first_traced + 1 and hosts.is_leader():
                     trace.enter_context(jax.profiler.trace(self.folder / "tensorboard"))
@@ -171,54 +160,15 @@ class Run:
                     trace.close()
                 yield step
 
-    def _save(self, step: int, progress: Progress | None) -> None:
-        """With `progress`, an epoch has ended, and the model is validated first."""
+    def _save(self, step: int, progress: Progress) -> None:
+        """At an epoch's end, the model is validated first."""
+        progress.catch_up()
         state = jax.tree.map(np.array, jax.device_get(self.state))
-        model, scores = (
-            SavedModel(self.spec, state.model_weights, mirror=self.config.eval.mirror),
-            None,
-        )
-        if progress:
+        model = SavedModel(self.spec, state.model_weights, mirror=self.config.eval.mirror)
+        scores = None
+        if step % self.steps_per_epoch == 0:
             model, scores = validate(model, self.validation, self.config)
-            epoch = math.ceil(step / self.steps_per_epoch)
-            scores |= {"epoch": epoch, "skipped_steps": int(state.skipped)}
-            if self.metrics:
-                names = (*HEADLINE, "accuracy_expression", "skipped_steps")
-                self.metrics.write(
-                    "validation", step, epoch, {name: scores[name] for name in names}
-                )
-                shown = (
-                    f"{name} {scores[name]:.3f}" for name in names[:-1] if scores[name] is not None
-                )
-                progress.bar.clear()
-                log.info("Epoch %d: %s", epoch, ", ".join(shown))
+            scores |= {"epoch": step // self.steps_per_epoch, "skipped_steps": int(state.skipped)}
+            progress.log_validation(step, scores)
         if self.checkpoints:
             self.checkpoints.save(Checkpoint(step, model, state.training_arrays(), scores))
-
-
-def _check_memory(compiled: Any) -> None:
-    """A CPU run that needs too much is killed by the system, with no word of why."""
-    if jax.default_backend() == "cpu":
-        needed = compiled.memory_analysis().temp_size_in_bytes * jax.local_device_count()
-        if needed > os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"):
-            raise MemoryError
-
-
-@contextmanager
-def _stop_requests() -> Iterator[threading.Event]:
-    """The first SIGTERM or Ctrl-C asks for a checkpoint and a stop; a second stops at once."""
-    asked = threading.Event()
-
-    def ask(*_: object) -> None:
-        if asked.is_set():
-            raise KeyboardInterrupt
-        asked.set()
-
-    in_main_thread = threading.current_thread() is threading.main_thread()
-    signals = (signal.SIGINT, signal.SIGTERM) if in_main_thread else ()
-    earlier = {number: signal.signal(number, ask) for number in signals}
-    try:
-        yield asked
-    finally:
-        for number, handler in earlier.items():
-            signal.signal(number, handler)

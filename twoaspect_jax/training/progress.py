@@ -10,6 +10,7 @@ from typing import Any
 import jax
 from tqdm import tqdm
 
+from twoaspect_jax.scoring.metrics import HEADLINE
 from twoaspect_jax.training import hosts
 from twoaspect_jax.training.workdir import MetricsLog
 
@@ -71,6 +72,15 @@ class Progress:
             self.bar.update(self._batch_size)
             if figures:
                 self._log(step, {name: float(value) for name, value in figures.items()})
+
+    def log_validation(self, step: int, scores: dict[str, Any]) -> None:
+        figures = {name: scores[name] for name in (*HEADLINE, "accuracy_expression")}
+        shown = [f"{name} {value:.3f}" for name, value in figures.items() if value is not None]
+        self.bar.clear()
+        log.info("Epoch %d: %s", scores["epoch"], ", ".join(shown))
+        if self._metrics:
+            figures["skipped_steps"] = scores["skipped_steps"]
+            self._metrics.write("validation", step, scores["epoch"], figures)
 
     def _log(self, step: int, figures: dict[str, float]) -> None:
         (last_step, last_time), now = self._logged, time.monotonic()

@@ -111,9 +111,10 @@ def read_metrics(workdir: Path) -> list[dict[str, Any]]:
 class MetricsLog:
     """Writes each record to metrics.jsonl and to TensorBoard."""
 
-    def __init__(self, workdir: Path, step: int):
-        self._workdir, self._first_step = workdir, step
-        kept = [record for record in read_metrics(workdir) if record["step"] <= step]
+    def __init__(self, workdir: Path, steps: range):
+        """Forgets what was logged after the checkpoint that `steps` go on from."""
+        self._workdir, self._first_step = workdir, steps.start
+        kept = [record for record in read_metrics(workdir) if record["step"] <= steps.start]
         write_text(workdir / METRICS, "".join(json.dumps(record) + "\n" for record in kept))
 
     @cached_property
