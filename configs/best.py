@@ -13,19 +13,11 @@ def get_config() -> ConfigDict:
     config.data.balance = 0.5
 
     config.model.backbone = "dinov2_small"
+    config.model.freeze_backbone = True
     config.model.smoothing = "bts"
     config.model.time_aware = True
     config.model.initial_state = False  # a long memory would carry it far into each video
 
-    config.loss.va = 0.5
-    config.loss.au = 2.0
-
     config.train.epochs = 15
-    config.train.backbone_rate = 0.02
-    config.train.weight_decay = 0.05
-    config.train.clip_norm = 1.0
-    config.train.average_decay = 0.998
-
-    config.eval.mirror = True
     config.eval.tune_thresholds = True
     return config

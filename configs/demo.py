@@ -11,9 +11,10 @@ def get_config() -> ConfigDict:
     config.data.keep_partial_labels = True
     config.data.clip_length = 4
     config.model.image_size = 96
+    config.model.feedforward = 128
     config.model.freeze_backbone = True
-    config.train.epochs = 2
+    config.train.epochs = 3
     config.train.batch_size = 32
-    config.train.learning_rate = 3e-3
+    config.train.learning_rate = 2e-3
     config.train.augment = False
     return config

@@ -7,6 +7,8 @@ from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, max_examples=40, deadline=None, database=None)
 settings.load_profile("seeded")
+# Most of the tests' time is compilation, which this cuts. Commands that they start inherit it.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ.setdefault(
     "JAX_DEFAULT_MATMUL_PRECISION", "highest"

@@ -124,9 +124,8 @@ def test_a_step_that_is_not_finite_is_skipped_and_counted(paper):
     )
 
 
-@pytest.mark.parametrize("precision", ["bfloat16", "float16"])
-def test_half_precision_trains_as_float32_does(precision):
-    def late_loss(precision):
+def test_half_precision_trains_as_float32_does():
+    def fall_in_loss(precision):
         config = tiny_config(
             "", train__precision=precision, train__learning_rate=0.01, train__augment=False
         )
@@ -137,8 +136,8 @@ def test_half_precision_trains_as_float32_does(precision):
         assert state.skipped < 10
         return np.nanmean(losses[:20]) - np.mean(losses[-20:])
 
-    full, half = late_loss("float32"), late_loss(precision)
-    assert full > 1 and half == pytest.approx(full, rel=0.2)
+    full, *halves = map(fall_in_loss, ("float32", "bfloat16", "float16"))
+    assert full > 1 and halves == pytest.approx([full, full], rel=0.2)
 
 
 @pytest.mark.parametrize("platform", ["tpu", "cuda"])
@@ -179,11 +178,10 @@ def test_losses_count_only_labelled_frames():
     found = task_losses(logits, labels, weights)
     for task, column in {"va": 0, "expression": 2, "au": 3}.items():
         known = ~np.isnan(labels[:, column])
-        assert found[task] == pytest.approx(
-            task_losses(logits[known], labels[known], weights)[task], rel=1e-5
-        )
+        alone = task_losses(logits[known], labels[known], weights)
+        np.testing.assert_allclose(found[task], alone[task], rtol=1e-5)
     logits[:, :2] = np.nan_to_num(labels[:, :2])
-    assert task_losses(logits, labels, weights)["va"] == pytest.approx(0, abs=1e-6)
+    assert abs(task_losses(logits, labels, weights)["va"]) < 1e-6
     assert task_losses(-logits, labels, weights)["va"] > 3.5
 
 

@@ -1,7 +1,7 @@
 """Runs a study over several seeds, and writes its tables as Markdown and LaTeX.
 
-`paper` is the paper's comparisons. `best` switches each gain of configs/best.py off in turn, and
-each one that it leaves out on. The same command resumes. --config.SETTING applies to every run.
+`paper` is the paper's comparisons. `best` has every gain on, then each one off in turn, then
+configs/best.py. The same command resumes. --config.SETTING applies to every run.
 """
 
 import argparse
@@ -33,6 +33,7 @@ PAPER = {
     "Two perspectives, BTS": "bts",
     "Two perspectives, TS": "mtl",
 }
+REFERENCES = {"paper": "Two perspectives, TS", "best": "all gains"}  # what rows are compared with
 GAINS: dict[str, Settings] = {
     "partial labels": {"data.keep_partial_labels": True},
     "balanced clips": {"data.balance": 0.5},
@@ -40,7 +41,7 @@ GAINS: dict[str, Settings] = {
     "weight decay": {"train.weight_decay": 0.05},
     "gradient clipping": {"train.clip_norm": 1.0},
     "averaged weights": {"train.average_decay": 0.998},
-    "a lower backbone rate": {"train.backbone_rate": 0.02},
+    "a lower backbone rate": {"model.freeze_backbone": False, "train.backbone_rate": 0.02},
     "DINOv2": {"model.backbone": "dinov2_small"},
     "time-aware smoothing": {"model.time_aware": True, "model.initial_state": False},
     "two-way smoothing": {"model.smoothing": "bts"},
@@ -52,6 +53,7 @@ DRAWN: Settings = {
     "data.drawn_people": 120,
     "data.clip_length": 8,
     "model.backbone": "tiny",
+    "model.freeze_backbone": False,
     "model.image_size": 42,
     "model.regions": 12,
     "model.region_width": 16,
@@ -71,14 +73,15 @@ def paper_study(common: Settings) -> dict[str, Settings]:
 
 
 def best_study(common: Settings) -> dict[str, Settings]:
-    paper, best = flatten(default_config()), changes(load_config("best")) | common
-    rows = {"best.py": best}
+    paper, best = flatten(default_config()), changes(load_config("best"))
+    every = best | {key: value for gain in GAINS.values() for key, value in gain.items()} | common
+    rows = {REFERENCES["best"]: every}
     for name, gain in GAINS.items():
-        if gain.items() <= best.items():
-            rows[f"without {name}"] = best | {key: paper[key] for key in gain}
-        else:
-            rows[f"with {name}"] = best | gain
-    return rows
+        if gain.items() <= every.items():
+            rows[f"without {name}"] = every | {key: paper[key] for key in gain}
+        else:  # `common` has switched it off
+            rows[f"with {name}"] = every | gain
+    return rows | {"best.py": best | common}
 
 
 def run_study(rows: dict[str, Settings], seeds: int, out: Path, equal_steps: bool) -> Results:
@@ -116,7 +119,7 @@ def tables(study: str, results: Results) -> dict[str, list[list[str]]]:
         return [spread([run[name] for run in results[title]]) for name in names]
 
     per_task = [["Model", *TITLES.values()], *([title, *cells(title, TITLES)] for title in results)]
-    reference = "best.py" if study == "best" else "Two perspectives, TS"
+    reference = REFERENCES[study]
     ablation = [["Model", "Score", "Change", "Training loss"]]
     for title, runs in results.items():
         change = [
@@ -146,12 +149,15 @@ def main(argv: list[str] | None = None) -> None:
 
     common = (DRAWN if arguments.drawn else {}) | overrides_from(arguments)
     rows = {"paper": paper_study, "best": best_study}[arguments.study](common)
-    reference = ("best.py", "Two perspectives, TS")
     for title in list(rows):
-        if title not in reference and any(text in title for text in arguments.skip):
+        if title not in REFERENCES.values() and any(text in title for text in arguments.skip):
             del rows[title]
         elif arguments.drawn and rows[title]["model.backbone"] != "tiny":
             rows[title]["model.freeze_backbone"] = True  # fine-tuning one would take hours
+            if rows[title]["model.backbone"] == "vgg16":
+                rows[title]["model.image_size"] = (
+                    48  # XLA is slow on the 2x2 maps of anything smaller
+                )
     with command_line():
         results = run_study(rows, arguments.seeds, out, equal_steps=arguments.study == "best")
         for name, table in tables(arguments.study, results).items():
