@@ -5,10 +5,11 @@ import argparse
 from support import optional
 
 
-def test_a_race_gives_a_ratio_with_its_spread(tmp_path):
+def test_a_race_gives_a_ratio_with_its_spread(data, tmp_path, monkeypatch):
     optional("torchvision")
     from benchmark import Benchmark
 
+    monkeypatch.setattr("benchmark.drawn", lambda people: data)
     benchmark = Benchmark(argparse.Namespace(frames=8, rounds=2, no_compile=True), tmp_path)
     benchmark.loader()
     low, high = benchmark.spreads["loader_vs_plain"]

@@ -131,9 +131,8 @@ def test_rotation_tags_give_the_upright_result(model, footage, tmp_path):
     exif = Image.Exif()
     exif[0x0112] = 6
     Image.fromarray(np.rot90(footage[0])).save(tmp_path / "phone.jpg", exif=exif)
-    assert np.abs(read_image(tmp_path / "phone.jpg")[0] - footage[0].astype(int)).mean() < 3
-    ((face,),) = (frame.faces for frame in model.predict(tmp_path / "phone.jpg"))
-    assert face.box == pytest.approx(model.predict_image(footage[0]).faces[0].box, rel=0.03)  # JPEG
+    stored = np.asarray(Image.open(tmp_path / "phone.jpg"))  # Pillow leaves it sideways
+    assert_same(model.predict(tmp_path / "phone.jpg"), [model.predict_image(np.rot90(stored, -1))])
 
 
 def test_each_frame_keeps_its_row_and_its_own_time(people, detector, predict, tmp_path):

@@ -25,6 +25,12 @@ def reference_model(**settings):
     return convert(whole_state_dict(recipe.head_weights()), "reference", **settings)
 
 
+def resized_as_the_reference(size):
+    """Pillow rounds to 8 bits. Doing the same leaves only the network to compare."""
+    images = map(Image.fromarray, recipe.frames())
+    return np.stack([image.resize((size, size), Image.Resampling.BILINEAR) for image in images])
+
+
 def run_head(saved):
     """As the predictor runs it, with batch norm folded."""
 
@@ -75,11 +81,7 @@ def test_backbone_as_training_runs_it():
     def backbone(weights, frames):
         return assemble(saved.spec, weights).backbone(preprocess(frames, saved.spec), Mode())
 
-    # The reference resized with Pillow, which rounds to 8 bits. Doing so isolates the backbone.
-    enlarged = [
-        Image.fromarray(f).resize((224, 224), Image.Resampling.BILINEAR) for f in recipe.frames()
-    ]
-    maps = np.asarray(jax.jit(backbone)(saved.weights, np.stack(enlarged)))
+    maps = np.asarray(jax.jit(backbone)(saved.weights, resized_as_the_reference(224)))
     close(maps.mean(axis=(1, 2)), EXPECTED["full/feature_maps_mean"])
     close(maps[..., ::16], EXPECTED["full/feature_maps_every_16th_channel"], atol=1e-3)
 
@@ -92,8 +94,8 @@ def test_smm_emotionnet_checkpoint(tmp_path):
     convert_weights.main([str(tmp_path / "smm.ckpt"), "--out", str(tmp_path / "smm")])
 
     predictor = Predictor([load_model(tmp_path / "smm")], batch_size=2, precision="float32")
-    logits = predictor.logits(recipe.frames())
-    close(logits[:, 0], expected_logits("full/smm_emotionnet/none"), atol=0.01)
+    logits = predictor.logits(resized_as_the_reference(predictor.models[0].spec.image_size))
+    close(logits[:, 0], expected_logits("full/smm_emotionnet/none"), atol=1e-3)
     smoothed, mu = predictor.smooth(logits, *ONE_VIDEO), np.array([9] * 10 + [7] * 12)
     close(smoothed[0], logits[0])
     close(smoothed[1], (logits[1] + mu * logits[0]) / (1 + mu))
