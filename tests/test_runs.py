@@ -6,6 +6,7 @@ import os
 import shutil
 import socket
 import subprocess
+from types import SimpleNamespace
 
 import experiments
 import jax
@@ -126,6 +127,13 @@ def test_a_full_disk_keeps_the_earlier_checkpoints(workdir, data, tmp_path, monk
     assert checkpoints.saved_steps(tmp_path) == [10, 20]
     train_and_evaluate(tiny_config(data), tmp_path)
     assert kill_and_resume.differences(workdir, tmp_path) == []
+
+
+def test_a_checkpoint_that_would_not_fit_is_not_begun(own_workdir, monkeypatch):
+    checkpoint = checkpoints.latest_checkpoint(own_workdir)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(total=10**9, free=10**6))
+    with pytest.raises(UserError, match="1 MB are free"):
+        checkpoints.CheckpointWriter(own_workdir).save(checkpoint)
 
 
 def test_a_loss_that_stays_infinite_stops_the_run_with_its_last_good_state(

@@ -29,7 +29,8 @@ def command_line() -> Iterator[None]:
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)
     logger.propagate = False
-    logging.getLogger("absl").setLevel(logging.ERROR)  # Orbax and tensorflow-datasets chatter
+    # Orbax logs a traceback from each of its threads for an error that it raises as well.
+    logging.getLogger("absl").setLevel(logging.CRITICAL)
     try:
         yield
     except (UserError, OSError) as error:

@@ -5,6 +5,7 @@ They are plain NumPy arrays that one host writes, so any number of devices or ho
 
 import json
 import logging
+import shutil
 import tempfile
 import zlib
 from collections.abc import Iterator
@@ -24,6 +25,7 @@ from twoaspect_jax.weights.saved import SavedModel
 log = logging.getLogger(__name__)
 
 FOLDER, DAMAGED = "checkpoints", "damaged"
+METADATA_BYTES = 8_000_000  # ample for what Orbax writes beside the arrays
 FIRST_HOST_ALONE = ocp.options.MultiprocessingOptions(
     active_processes={0}, barrier_sync_key_prefix="0"
 )
@@ -71,6 +73,8 @@ class CheckpointWriter:
         }
         items = {item: ocp.args.PyTreeSave(_rekey(tree, "/", "-")) for item, tree in arrays.items()}
         with self._explaining_failure():
+            self._manager.wait_until_finished()
+            self._require_space(sum(a.nbytes for tree in arrays.values() for a in tree.values()))
             self._manager.save(
                 checkpoint.step,
                 args=ocp.args.Composite(**items, record=ocp.args.JsonSave(record)),
@@ -81,6 +85,12 @@ class CheckpointWriter:
     def close(self) -> None:
         with self._explaining_failure():
             self._manager.close()
+
+    def _require_space(self, size: int) -> None:
+        """A write that fails midway leaves TensorStore's threads printing tracebacks."""
+        disk, needed = shutil.disk_usage(self._folder), size + METADATA_BYTES
+        if disk.total and disk.free < needed:  # some mounts report no size at all
+            raise OSError(f"it needs {needed / 1e6:.0f} MB, and {disk.free / 1e6:.0f} MB are free.")
 
     @contextmanager
     def _explaining_failure(self) -> Iterator[None]:
