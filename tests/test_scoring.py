@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 
@@ -126,3 +127,14 @@ commands.main(["score", {str(files[0])!r}, {str(files[1])!r}])
 assert "jax" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_a_reader_that_stops_early_is_no_error(files):
+    reader, writer = os.pipe()
+    os.close(reader)
+    program = "from twoaspect_jax.commands import main; main()"
+    run = subprocess.run(
+        [sys.executable, "-c", program, "score", *files[:2]], stdout=writer, stderr=subprocess.PIPE
+    )
+    os.close(writer)
+    assert (run.returncode, run.stderr) == (141, b"")
