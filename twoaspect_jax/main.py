@@ -40,9 +40,8 @@ def main(argv: list[str] | None = None) -> None:
     with command_line():
         config = load_config(arguments.config, overrides_from(arguments))
 
-        from twoaspect_jax.devices import (
-            use_compilation_cache,
-        )  # JAX loads only once the flags are good
+        # JAX loads only once the flags are good.
+        from twoaspect_jax.devices import use_compilation_cache
         from twoaspect_jax.training import hosts
         from twoaspect_jax.training.loop import train_and_evaluate
 

@@ -1,5 +1,6 @@
 """Work done ahead on threads, so that the device does not wait for the host."""
 
+import os
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -9,9 +10,11 @@ from typing import TypeVar
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
+LOADER_THREADS = min(os.cpu_count() or 1, 8)
+
 
 def prefetch(
-    work: Callable[[Item], Result], items: Iterable[Item], threads: int
+    work: Callable[[Item], Result], items: Iterable[Item], threads: int = LOADER_THREADS
 ) -> Generator[Result, None, None]:
     """An ordered map that runs a bounded distance ahead. Executor.map would take every item."""
     with ThreadPoolExecutor(threads) as pool:

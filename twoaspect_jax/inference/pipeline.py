@@ -13,6 +13,7 @@ from twoaspect_jax.inference.predictor import Predictor
 from twoaspect_jax.inference.results import Face, Frame
 from twoaspect_jax.inference.tracking import Sighting, Tracker
 from twoaspect_jax.labels import FACE_SIZE
+from twoaspect_jax.scoring.thresholds import au_limits
 
 Detector = Callable[[np.ndarray], list[Detection]]
 
@@ -117,7 +118,7 @@ def _write_back(rows: list[np.ndarray], smoothed: np.ndarray) -> None:
 
 def to_frame(predictor: Predictor, observed: Observed) -> Frame:
     assert observed.logits is not None
-    limits = np.mean([thresholds.au for thresholds in predictor.thresholds], axis=0)
+    limits = au_limits(predictor.thresholds)
     pairs = zip(observed.sightings, predictor.outputs(observed.logits), strict=True)
     faces = [Face.from_outputs(seen.face, seen.box, outputs, limits) for seen, outputs in pairs]
     return Frame(

@@ -1,6 +1,5 @@
 """Predictions for the rows of an annotation file or a test list."""
 
-import os
 from typing import Protocol
 
 import numpy as np
@@ -23,7 +22,7 @@ def frame_logits(
 ) -> np.ndarray:
     size = predictor.batch_size
     parts = (chosen[first : first + size] for first in range(0, len(chosen), size))
-    faces = prefetch(source.faces, parts, threads=min(os.cpu_count() or 1, 8))
+    faces = prefetch(source.faces, parts)
     logits = np.empty((len(chosen), len(predictor.models), OUTPUTS), np.float32)
     with tqdm(
         desc="Predicting", total=len(chosen), unit=" frames", leave=False, disable=not show_progress

@@ -48,11 +48,16 @@ class Thresholds:
         return np.array([*self.without_fold, self.au])[folds][index]
 
 
+def au_limits(members: Sequence[Thresholds], videos: np.ndarray | None = None) -> np.ndarray:
+    """An ensemble's mean thresholds: [rows, 12] for a data set's videos, or [12] for new faces."""
+    return np.mean([m.au if videos is None else m.for_videos(videos) for m in members], axis=0)
+
+
 def decide(outputs: np.ndarray, videos: np.ndarray, thresholds: Sequence[Thresholds]) -> np.ndarray:
-    """[rows, 22] outputs to [rows, 15] predictions. An ensemble takes its mean threshold."""
-    limits = np.mean([member.for_videos(videos) for member in thresholds], axis=0)
+    """[rows, 22] outputs to [rows, 15] predictions."""
     expression = outputs[:, EXPRESSION].argmax(axis=1)
-    return np.column_stack([outputs[:, VA], expression, outputs[:, AU] > limits])
+    active = outputs[:, AU] > au_limits(thresholds, videos)
+    return np.column_stack([outputs[:, VA], expression, active])
 
 
 def _best(labels: np.ndarray, probabilities: np.ndarray) -> list[float]:

@@ -1,7 +1,6 @@
 """The rows that a config trains and validates on, and the batches made of them."""
 
 import hashlib
-import os
 from collections.abc import Generator
 from pathlib import Path
 
@@ -21,8 +20,6 @@ from twoaspect_jax.errors import UserError
 from twoaspect_jax.prefetch import prefetch
 from twoaspect_jax.training import hosts
 from twoaspect_jax.training.step import Batch
-
-LOADER_THREADS = min(os.cpu_count() or 1, 8)
 
 
 def data_root(data: ConfigDict) -> Path:
@@ -102,4 +99,4 @@ def batches(
         share = Batch(split.faces(rows), split.rows.labels[rows].astype(np.float32), gaps, starts)
         return jax.make_array_from_process_local_data(sharding, share)
 
-    return prefetch(load, steps, LOADER_THREADS)
+    return prefetch(load, steps)
