@@ -13,6 +13,8 @@ from support import (
     whole_state_dict,
 )
 
+from twoaspect_jax.config import load_config
+from twoaspect_jax.model.backbones import build_backbone
 from twoaspect_jax.model.dinov2 import DINOv2
 from twoaspect_jax.model.layers import Mode, NormReLU, blank_init
 from twoaspect_jax.model.network import variables
@@ -21,6 +23,7 @@ from twoaspect_jax.model.spec import IMAGENET_MEAN, IMAGENET_STD, ModelSpec
 from twoaspect_jax.model.vgg import VGG16
 from twoaspect_jax.training.augment import jitter
 from twoaspect_jax.training.losses import ClassWeights, task_losses
+from twoaspect_jax.training.start import initial_model
 from twoaspect_jax.weights import pytorch_backbones
 from twoaspect_jax.weights.convert import convert
 from twoaspect_jax.weights.loading import load_weights
@@ -83,13 +86,13 @@ def patch_tokens(torch, model, x):
     return model.eval()(torch.tensor(x).permute(0, 3, 1, 2)).last_hidden_state[:, 1:]
 
 
-@pytest.mark.parametrize("size", [224, 98])
-def test_dinov2_agrees_with_transformers(torch, size):
-    saved = load_weights("facebook/dinov2-small")
+@pytest.mark.parametrize(("size", "blocks"), [(224, 0), (98, 4)])
+def test_dinov2_agrees_with_transformers(torch, size, blocks):
+    saved = initial_model(load_config("best", {"model.backbone_blocks": blocks}))
     theirs = optional("transformers").Dinov2Model.from_pretrained(
-        pretrained_file("dinov2_small").parent
+        pretrained_file("dinov2_small").parent, num_hidden_layers=blocks or 12
     )
-    found = run_backbone(DINOv2(384, 12, False, blank_init), saved.weights, images(size))
+    found = run_backbone(build_backbone(saved.spec, blank_init), saved.weights, images(size))
     wanted = patch_tokens(torch, theirs, images(size))
     np.testing.assert_allclose(found.reshape(wanted.shape), wanted, rtol=0, atol=1e-3)
 

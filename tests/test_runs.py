@@ -222,6 +222,11 @@ def test_two_hosts_resume_one_hosts_run_and_match_it(workdir, own_workdir, data)
         (["--config=demo", "--config.train.epochs=0"], "train.epochs is 0"),
         (["--config=demo", "--config.train.augment=maybe"], "'maybe'"),
         ([*tiny_flags("", data__drawn_people=9, model__smoothing="ema")], "one of ts, bts, none"),
+        (tiny_flags("", data__drawn_people=9, model__backbone_blocks=2), "only DINOv2 can be cut"),
+        (
+            ["--config=best", "--config.data.drawn_people=9", "--config.model.backbone_blocks=13"],
+            "use 0 to 12 with dinov2_small",
+        ),
     ],
 )
 def test_mistakes_in_the_command(tmp_path, capsys, flags, message):

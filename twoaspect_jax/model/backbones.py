@@ -9,7 +9,7 @@ from jax import Array
 from twoaspect_jax.model import dinov2
 from twoaspect_jax.model.inception import Inception
 from twoaspect_jax.model.layers import ConvUnit, Init, Mode
-from twoaspect_jax.model.spec import BACKBONES
+from twoaspect_jax.model.spec import BACKBONES, ModelSpec
 from twoaspect_jax.model.vgg import VGG16
 
 
@@ -24,8 +24,9 @@ class Tiny(nnx.Module):
         return mode.run(x, *self.units)
 
 
-def build_backbone(name: str, init: Init) -> Callable[[Array, Mode], Array]:
-    if name.startswith("dinov2"):
-        width = BACKBONES[name].channels
-        return dinov2.DINOv2(width, dinov2.DEPTHS[width], width == dinov2.GATED_WIDTH, init)
-    return {"inception": Inception, "vgg16": VGG16, "tiny": Tiny}[name](init)
+def build_backbone(spec: ModelSpec, init: Init) -> Callable[[Array, Mode], Array]:
+    if spec.backbone.startswith("dinov2"):
+        whole = BACKBONES[spec.backbone]
+        width, depth = whole.channels, spec.backbone_blocks or whole.blocks
+        return dinov2.DINOv2(width, depth, width == dinov2.GATED_WIDTH, init)
+    return {"inception": Inception, "vgg16": VGG16, "tiny": Tiny}[spec.backbone](init)

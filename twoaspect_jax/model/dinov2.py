@@ -9,7 +9,6 @@ from jax import Array
 from twoaspect_jax.model.layers import Attention, Init, LayerNorm, Linear, Mode, constant, gelu
 from twoaspect_jax.model.spec import DINOV2_PATCH as PATCH
 
-DEPTHS = {384: 12, 768: 12, 1024: 24, 1536: 40}  # by width
 GATED_WIDTH = 1536  # the giant model's feed-forward layer is a SwiGLU
 HEAD_WIDTH = 64
 GRID = 37  # positions were learned at 518 px
@@ -62,9 +61,8 @@ class DINOv2(nnx.Module):
         patches = x.reshape(frames, side, PATCH, side, PATCH * 3).swapaxes(2, 3)
         resize, positions = bicubic_matrix(GRID, side), self.positions[...]
         grid = jnp.einsum("ih,jw,hwc->ijc", resize, resize, positions[1:].reshape(GRID, GRID, -1))
-        tokens = self.embed(patches.reshape(frames, side * side, -1)) + grid.reshape(
-            side * side, -1
-        )
+        tokens = self.embed(patches.reshape(frames, side, side, -1)) + grid
+        tokens = tokens.reshape(frames, side * side, -1)
         first = jnp.broadcast_to(self.class_token[...] + positions[0], (frames, 1, grid.shape[-1]))
         tokens = jnp.concatenate([first, tokens], axis=1).astype(x.dtype)
         tokens = mode.run(tokens, *self.blocks)

@@ -48,7 +48,7 @@ class Classifiers(nnx.Module):
 class TwoAspect(nnx.Module):
     def __init__(self, spec: ModelSpec, init: Init = blank_init):
         self.spec = spec
-        self.backbone = build_backbone(spec.backbone, init)
+        self.backbone = build_backbone(spec, init)
         width = channels = BACKBONES[spec.backbone].channels
         if spec.interaction != "none":
             width = spec.region_width

@@ -21,15 +21,16 @@ class Backbone:
     hub_id: str | None  # its default weights on Hugging Face
     mean: Colour = IMAGENET_MEAN
     std: Colour = IMAGENET_STD
+    blocks: int = 0  # Transformer blocks, after any of which it can be cut
 
 
 BACKBONES = {
     "inception": Backbone(768, 43, "timm/inception_v3.tv_in1k", HALF, HALF),
     "vgg16": Backbone(4096, 32, "timm/vgg16.tv_in1k"),
-    "dinov2_small": Backbone(384, DINOV2_PATCH, "facebook/dinov2-small"),
-    "dinov2_base": Backbone(768, DINOV2_PATCH, "facebook/dinov2-base"),
-    "dinov2_large": Backbone(1024, DINOV2_PATCH, "facebook/dinov2-large"),
-    "dinov2_giant": Backbone(1536, DINOV2_PATCH, "facebook/dinov2-giant"),
+    "dinov2_small": Backbone(384, DINOV2_PATCH, "facebook/dinov2-small", blocks=12),
+    "dinov2_base": Backbone(768, DINOV2_PATCH, "facebook/dinov2-base", blocks=12),
+    "dinov2_large": Backbone(1024, DINOV2_PATCH, "facebook/dinov2-large", blocks=24),
+    "dinov2_giant": Backbone(1536, DINOV2_PATCH, "facebook/dinov2-giant", blocks=40),
     "tiny": Backbone(48, 16, None, HALF, HALF),
 }
 INTERACTIONS = ("double", "single", "smm", "none")
@@ -41,6 +42,7 @@ class ModelSpec:
     """The defaults are the paper's model. docs/settings.md explains each field."""
 
     backbone: str = "inception"
+    backbone_blocks: int = 0  # 0 keeps them all
     image_size: int = 224
     mean: Colour = HALF
     std: Colour = HALF
@@ -59,7 +61,9 @@ class ModelSpec:
             self._require(getattr(self, name) in allowed, name, f"one of {', '.join(allowed)}")
         for name in ("regions", "region_width", "heads", "feedforward"):
             self._require(getattr(self, name) >= 1, name, "1 or more")
-        smallest = BACKBONES[self.backbone].smallest_image
+        smallest, blocks = BACKBONES[self.backbone].smallest_image, BACKBONES[self.backbone].blocks
+        wanted = f"0 to {blocks} with {self.backbone}" if blocks else "0: only DINOv2 can be cut"
+        self._require(0 <= self.backbone_blocks <= blocks, "backbone_blocks", wanted)
         self._require(self.image_size >= smallest, "image_size", f"{smallest} or more")
         if self.backbone.startswith("dinov2"):
             whole_patches = self.image_size % DINOV2_PATCH == 0
