@@ -17,7 +17,7 @@ from twoaspect_jax.config import load_config
 from twoaspect_jax.model.backbones import build_backbone
 from twoaspect_jax.model.dinov2 import DINOv2
 from twoaspect_jax.model.layers import Mode, NormReLU, blank_init
-from twoaspect_jax.model.network import variables
+from twoaspect_jax.model.network import variables, weights_of
 from twoaspect_jax.model.preprocessing import preprocess, to_planes
 from twoaspect_jax.model.spec import IMAGENET_MEAN, IMAGENET_STD, ModelSpec
 from twoaspect_jax.model.vgg import VGG16
@@ -97,7 +97,8 @@ def test_dinov2_agrees_with_transformers(torch, size, blocks):
     np.testing.assert_allclose(found.reshape(wanted.shape), wanted, rtol=0, atol=1e-3)
 
 
-def test_the_giant_dinov2s_gated_layers(torch, tmp_path):
+@pytest.mark.parametrize("gated", [False, True])  # the giant model's layers are gated
+def test_a_small_dinov2_and_its_gradients(torch, tmp_path, gated):
     transformers = optional("transformers")
     sizes = {
         "hidden_size": 128,
@@ -105,15 +106,31 @@ def test_the_giant_dinov2s_gated_layers(torch, tmp_path):
         "num_hidden_layers": 2,
         "image_size": 518,
     }
-    config = transformers.Dinov2Config(**sizes, use_swiglu_ffn=True, initializer_range=0.1)
-    theirs, ours = transformers.Dinov2Model(config), DINOv2(128, 2, True, blank_init)
-    theirs.save_pretrained(tmp_path)
+    config = transformers.Dinov2Config(**sizes, use_swiglu_ffn=gated, initializer_range=0.1)
+    theirs, ours = transformers.Dinov2Model(config), DINOv2(128, 2, gated, blank_init)
     shapes = {f"backbone/{name}": variable.shape for name, variable in variables(ours).items()}
-    translation = Translation(read_state_dict(tmp_path / "model.safetensors"), shapes)
-    pytorch_backbones.dinov2(translation)
-    found = run_backbone(ours, translation.finish("giant"), images(56))
-    wanted = patch_tokens(torch, theirs, images(56))
-    np.testing.assert_allclose(found.reshape(wanted.shape), wanted, rtol=0, atol=1e-3)
+
+    def as_ours():
+        theirs.save_pretrained(tmp_path)
+        translation = Translation(read_state_dict(tmp_path / "model.safetensors"), shapes)
+        pytorch_backbones.dinov2(translation)
+        return translation.finish("small")
+
+    found = run_backbone(ours, as_ours(), images(56))
+    with torch.enable_grad():
+        wanted = patch_tokens(torch, theirs, images(56))
+        (wanted**3).mean().backward()
+    np.testing.assert_allclose(found.reshape(wanted.shape), wanted.detach(), rtol=0, atol=1e-3)
+
+    def loss(model, x):
+        return (model(x, Mode(rematerialise=gated)) ** 3).mean()
+
+    gradients = weights_of(jax.jit(jax.grad(loss))(ours, images(56)))
+    for parameter in theirs.parameters():
+        parameter.copy_(0 if parameter.grad is None else parameter.grad)
+    for name, gradient in as_ours().items():
+        found = gradients[name.removeprefix("backbone/")]
+        np.testing.assert_allclose(found, gradient, atol=1e-3 * abs(gradient).max(), err_msg=name)
 
 
 @pytest.mark.parametrize("factors", [(1.3, 0.7, 1.2, 0.08), (0.6, 1.4, 0.6, -0.1), (1, 1, 1, 0)])

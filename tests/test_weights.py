@@ -149,7 +149,16 @@ def test_a_version_1_workdir_trains_on(tmp_path):
 
 @pytest.mark.parametrize(
     "settings",
-    [{"backbone": "inception", "image_size": 64}, {"time_aware": True, "initial_state": False}],
+    [
+        {"backbone": "inception", "image_size": 64},
+        {
+            "backbone": "dinov2_small",
+            "backbone_blocks": 1,
+            "image_size": 28,
+            "time_aware": True,
+            "initial_state": False,
+        },
+    ],
 )
 def test_onnxruntime_matches_frame_by_frame(tmp_path, cli, settings):
     optional("jax2onnx")

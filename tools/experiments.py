@@ -154,10 +154,8 @@ def main(argv: list[str] | None = None) -> None:
             del rows[title]
         elif arguments.drawn and rows[title]["model.backbone"] != "tiny":
             rows[title]["model.freeze_backbone"] = True  # fine-tuning one would take hours
-            if rows[title]["model.backbone"] == "vgg16":
-                rows[title]["model.image_size"] = (
-                    48  # XLA is slow on the 2x2 maps of anything smaller
-                )
+            if rows[title]["model.backbone"] == "vgg16":  # XLA is slow on its 2x2 maps below 48 px
+                rows[title]["model.image_size"] = 48
     with command_line():
         results = run_study(rows, arguments.seeds, out, equal_steps=arguments.study == "best")
         for name, table in tables(arguments.study, results).items():

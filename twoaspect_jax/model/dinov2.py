@@ -37,6 +37,12 @@ class Block(nnx.Module):
         self.gated = gated
 
     def __call__(self, x: Array, mode: Mode) -> Array:
+        # A gradient keeps only the linear layers' outputs. Working out norms, attention and GELU
+        # again takes less time than storing them, and less than half the memory.
+        policy = jax.checkpoint_policies.dots_with_no_batch_dims_saveable
+        return jax.checkpoint(lambda x: self._transform(x), policy=policy)(x)
+
+    def _transform(self, x: Array) -> Array:
         normed = self.norm1(x)
         x += self.scale1[...].astype(x.dtype) * self.attention(normed, normed)
         hidden = self.expand(self.norm2(x))
