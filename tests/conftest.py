@@ -10,9 +10,6 @@ settings.load_profile("seeded")
 # Most of the tests' time is compilation, which this cuts. Commands that they start inherit it.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-os.environ.setdefault(
-    "JAX_DEFAULT_MATMUL_PRECISION", "highest"
-)  # a GPU's float32 is TF32 otherwise
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -296,7 +296,7 @@ def test_a_huge_image_is_refused_from_its_header(aligned, tmp_path, side):
 
 def test_the_downloaded_detector_is_checked_against_its_hash(detector, tmp_path, monkeypatch):
     copy = shutil.copyfile(detector, tmp_path / "yunet.onnx")
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda *_: copy)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda *_, **__: copy)
     assert detection.default_detector() == copy
     copy.write_bytes(b"something else")
     with pytest.raises(UserError, match="SHA-256"):

@@ -38,7 +38,10 @@ def run_head(saved):
         stages = model.head(maps)
         return stages, model.smooth(stages["logits"], *ONE_VIDEO)
 
-    return jax.jit(head)(for_inference(saved.spec, saved.weights), recipe.feature_maps())
+    return jax.jit(head)(
+        for_inference(saved.spec, saved.weights, np.float32, jax.default_backend()),
+        recipe.feature_maps(),
+    )
 
 
 @pytest.mark.parametrize(

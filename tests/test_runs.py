@@ -21,6 +21,7 @@ from twoaspect_jax.config import changes, load_config, shipped_configs
 from twoaspect_jax.errors import UserError
 from twoaspect_jax.scoring.metrics import HEADLINE
 from twoaspect_jax.training import inputs, loop
+from twoaspect_jax.training.checkpoint_writer import CheckpointWriter
 from twoaspect_jax.training.loop import train_and_evaluate
 from twoaspect_jax.training.workdir import claim, read_metrics
 from twoaspect_jax.weights import checkpoints
@@ -133,7 +134,7 @@ def test_a_checkpoint_that_would_not_fit_is_not_begun(own_workdir, monkeypatch):
     checkpoint = checkpoints.latest_checkpoint(own_workdir)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(total=10**9, free=10**6))
     with pytest.raises(UserError, match="1 MB are free"):
-        checkpoints.CheckpointWriter(own_workdir).save(checkpoint)
+        CheckpointWriter(own_workdir).save(checkpoint)
 
 
 def test_a_loss_that_stays_infinite_stops_the_run_with_its_last_good_state(

@@ -81,7 +81,7 @@ def test_an_export_loads_by_path_and_by_hub_id(workdir, tmp_path, cli, monkeypat
     )
     assert f"{summary['score']:.3f}" in card and str(workdir.parent) not in card
 
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda _, name: folder / name)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda _, name, **__: folder / name)
     wanted = load_model(workdir)
     for found in (load_model(folder), load_model("someone/affect-model")):
         assert found.spec == wanted.spec

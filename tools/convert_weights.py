@@ -7,6 +7,7 @@ SMM-EmotionNet's published checkpoint. docs/weights.md has the details.
 import argparse
 from pathlib import Path
 
+from twoaspect_jax.commands.options import local_path
 from twoaspect_jax.errors import command_line
 
 
@@ -16,7 +17,7 @@ def main(argv: list[str] | None = None) -> None:
         "file", type=Path, metavar="PYTORCH_FILE", help=".safetensors, .pth or .ckpt"
     )
     parser.add_argument(
-        "--out", type=Path, required=True, metavar="DIR", help="a new or empty folder"
+        "--out", type=local_path, required=True, metavar="DIR", help="a new or empty folder"
     )
     told = parser.add_argument_group("what a whole model's tensors do not tell")
     told.add_argument("--interaction", choices=("double", "single", "smm"), help="default: double")

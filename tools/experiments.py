@@ -10,6 +10,7 @@ from pathlib import Path
 from statistics import mean, stdev
 from typing import Any
 
+from twoaspect_jax.commands.options import local_path
 from twoaspect_jax.config import (
     add_override_flags,
     changes,
@@ -133,7 +134,9 @@ def tables(study: str, results: Results) -> dict[str, list[list[str]]]:
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("study", choices=("paper", "best"))
-    parser.add_argument("--out", type=Path, help="for the runs and the tables (runs/STUDY-study)")
+    parser.add_argument(
+        "--out", type=local_path, help="for the runs and the tables (runs/STUDY-study)"
+    )
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument(
         "--drawn", action="store_true", help="a tiny model on drawn faces; needs no data"

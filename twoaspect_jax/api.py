@@ -28,15 +28,17 @@ def load(
     detection_size: int = DETECTION_SIZE,
     batch_size: int = 0,
     mirror: bool | None = None,
+    precision: str | None = None,
 ) -> "Model":
     """Opens a workdir, a model folder or a Hugging Face id. Several are averaged.
 
     `aligned` takes every picture for a face crop, so that no detector is needed. Otherwise
-    `detector` is a YuNet file, downloaded if not given.
+    `detector` is a YuNet file, downloaded if not given. `mirror` and `precision` are by default
+    those that each model was validated with.
     """
     if not models:
         raise UserError("Name a model: a workdir, a model folder or a Hugging Face id.")
-    predictor = Predictor([load_model(model) for model in models], batch_size, mirror)
+    predictor = Predictor([load_model(model) for model in models], batch_size, mirror, precision)
     if aligned:
         return Model(predictor, whole_picture)
     return Model(predictor, FaceDetector(Path(detector) if detector else None, detection_size))

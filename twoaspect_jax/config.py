@@ -15,10 +15,9 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from twoaspect_jax.errors import UserError
-from twoaspect_jax.model.spec import ModelSpec
+from twoaspect_jax.model.spec import PRECISIONS, ModelSpec
 
 SHIPPED = "twoaspect_jax.configs"
-PRECISIONS = ("auto", "float32", "bfloat16", "float16")
 
 
 def default_config() -> ConfigDict:
@@ -53,6 +52,7 @@ def default_config() -> ConfigDict:
             "precision": "auto",
             "rematerialize": False,
             "checkpoint_minutes": 10.0,
+            "max_saves": 0,
             "log_every": 20,
             "profile_steps": 0,
         },
@@ -102,7 +102,7 @@ def load_config(name: str, overrides: dict[str, Any] | None = None) -> ConfigDic
     return config
 
 
-def check_config(config: ConfigDict) -> None:
+def check_config(config: ConfigDict, devices: int) -> None:
     def require(key: str, holds: bool, wanted: str) -> None:
         if not holds:
             raise UserError(f"{key} is {settings[key]!r}; use {wanted}.")
@@ -113,6 +113,8 @@ def check_config(config: ConfigDict) -> None:
             require(key, 0 <= value < math.inf, "0 or more")
     for key in ("data.clip_length", "train.epochs", "train.batch_size", "train.log_every"):
         require(key, settings[key] >= 1, "1 or more")
+    whole_shares = config.train.batch_size % devices == 0
+    require("train.batch_size", whole_shares, f"a multiple of the {devices} devices")
     require("train.average_decay", config.train.average_decay < 1, "less than 1")
     require("train.precision", config.train.precision in PRECISIONS, " or ".join(PRECISIONS))
     require("data.folds", data.folds != 1, "2 or more, or 0 for no folds")

@@ -12,10 +12,13 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from twoaspect_jax.errors import UserError
 from twoaspect_jax.files import cache_folder
+from twoaspect_jax.model.spec import PRECISIONS
 
 
 def choose_precision(setting: str, device: Any) -> np.dtype:
     """The activations' type. Parameters, statistics, smoothing and the loss stay in float32."""
+    if setting not in PRECISIONS:
+        raise UserError(f"The precision is {setting!r}; use one of {', '.join(PRECISIONS)}.")
     if setting != "auto":
         return jnp.dtype(setting)
     if device.platform == "cpu":
@@ -29,7 +32,9 @@ def choose_precision(setting: str, device: Any) -> np.dtype:
 
 def shardings(devices: Sequence[Any]) -> tuple[NamedSharding, NamedSharding]:
     """One that copies an array to every device, and one that splits it by frame."""
-    mesh = Mesh(np.array(devices), ("frames",), axis_types=(AxisType.Auto,))
+    # Host n loads the n-th part of a batch, so its devices must come n-th, or clips would be mixed.
+    by_host = sorted(devices, key=lambda device: device.process_index)
+    mesh = Mesh(np.array(by_host), ("frames",), axis_types=(AxisType.Auto,))
     return NamedSharding(mesh, PartitionSpec()), NamedSharding(mesh, PartitionSpec("frames"))
 
 

@@ -4,6 +4,7 @@ import errno
 import logging
 import os
 import sys
+import textwrap
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -20,6 +21,11 @@ def abridge(problems: Sequence[str]) -> str:
     if len(problems) > PROBLEMS_SHOWN:
         lines.append(f"... and {len(problems) - PROBLEMS_SHOWN:,} more")
     return "\n".join(lines)
+
+
+def one_line(error: BaseException) -> str:
+    """A library's error, short enough to stand in a message."""
+    return textwrap.shorten(str(error), 300, placeholder=" ...") or type(error).__name__
 
 
 @contextmanager

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from twoaspect_jax.buckets import in_bucket
 from twoaspect_jax.errors import UserError
 
 PathLike = str | os.PathLike[str]
@@ -20,7 +21,8 @@ def cache_folder(kind: str) -> Path:
 @contextmanager
 def whole_or_absent(path: Path) -> Iterator[Path]:
     """Gives a draft to write, which takes the file's place only if the block ends well."""
-    if path.exists() and not path.is_file():  # such as /dev/stdout, which must not be replaced
+    # A bucket shows a file only once it is whole, and /dev/stdout must not be replaced.
+    if in_bucket(path) or (path.exists() and not path.is_file()):
         yield path
         return
     path.parent.mkdir(parents=True, exist_ok=True)

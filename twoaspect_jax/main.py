@@ -19,7 +19,9 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     parser.add_argument(
         "--config", required=True, help=f"a file, or {', '.join(shipped_configs())}"
     )
-    parser.add_argument("--workdir", metavar="DIR", help="where the run is kept (runs/CONFIG)")
+    parser.add_argument(
+        "--workdir", metavar="DIR", help="a folder or a gs:// address for the run (runs/CONFIG)"
+    )
     cluster = parser.add_argument_group("several hosts (see docs/scaling.md)")
     cluster.add_argument("--distributed", action="store_true", help="under Slurm or on a TPU pod")
     cluster.add_argument("--coordinator", metavar="ADDRESS:PORT", help="of host 0, anywhere else")
@@ -42,12 +44,13 @@ def main(argv: list[str] | None = None) -> None:
 
         # JAX loads only once the flags are good.
         from twoaspect_jax.devices import use_compilation_cache
-        from twoaspect_jax.training import hosts
+        from twoaspect_jax.training import cluster, hosts
         from twoaspect_jax.training.loop import train_and_evaluate
 
-        use_compilation_cache()
         if arguments.distributed or arguments.coordinator:
-            hosts.connect(arguments.coordinator, arguments.hosts, arguments.host)
+            cluster.connect(arguments.coordinator, arguments.hosts, arguments.host)
+        else:
+            use_compilation_cache()
         if not hosts.is_leader():
             logging.getLogger("twoaspect_jax").setLevel(logging.ERROR)
         workdir = arguments.workdir or Path("runs", Path(arguments.config).stem)

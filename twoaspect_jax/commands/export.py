@@ -1,7 +1,6 @@
 """Write a model folder with a model card, ready to share or to upload to Hugging Face."""
 
 from argparse import ArgumentParser, Namespace
-from pathlib import Path
 
 from twoaspect_jax.commands import options
 
@@ -9,7 +8,7 @@ from twoaspect_jax.commands import options
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help=options.MODEL_HELP)
     parser.add_argument(
-        "--out", type=Path, required=True, metavar="DIR", help="a new or empty folder"
+        "--out", type=options.local_path, required=True, metavar="DIR", help="a new or empty folder"
     )
     parser.add_argument(
         "--onnx", action="store_true", help="add model.onnx, which runs without JAX"
@@ -23,7 +22,7 @@ def run(arguments: Namespace) -> None:
     from twoaspect_jax.weights.saved import write_model_folder
 
     model = load_model(arguments.model)
-    card, graph = model_card(model, Path(arguments.model)), None
+    card, graph = model_card(model, arguments.model), None
     if arguments.onnx:
         from twoaspect_jax.inference.onnx_graph import onnx_graph
 

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from twoaspect_jax.model.spec import PRECISIONS
+
 if TYPE_CHECKING:
     from twoaspect_jax.inference.predictor import Predictor
 
@@ -15,6 +17,13 @@ def positive(text: str) -> int:
     if not text.isdigit() or int(text) < 1:
         raise ArgumentTypeError(f"{text!r} is not a whole number above 0")
     return int(text)
+
+
+def local_path(text: str) -> Path:
+    """For outputs: Path would make a folder named "gs:" of an address."""
+    if "://" in text:
+        raise ArgumentTypeError(f"{text} is an address; only a workdir may be in a bucket")
+    return Path(text)
 
 
 def add_predictor_options(parser: ArgumentParser) -> None:
@@ -28,6 +37,15 @@ def add_predictor_options(parser: ArgumentParser) -> None:
         "--mirror",
         action=BooleanOptionalAction,
         help="average each face with its mirror image (default: as the model was validated)",
+    )
+    add_precision(parser)
+
+
+def add_precision(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--precision",
+        choices=PRECISIONS,
+        help="of the backbone; auto suits the device (default: the model's train.precision)",
     )
 
 
@@ -61,7 +79,7 @@ def load_predictor(arguments: Namespace) -> "Predictor":
 
     use_compilation_cache()
     models = [load_model(model) for model in arguments.models]
-    return Predictor(models, arguments.batch_size, arguments.mirror)
+    return Predictor(models, arguments.batch_size, arguments.mirror, arguments.precision)
 
 
 def model_files(models: list[str] | list[Path]) -> Iterator[Path]:

@@ -18,7 +18,13 @@ def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", help=f"{options.MODEL_HELP}; more models may follow it")
     add("inputs", nargs="+", metavar="INPUT", help="a video, a photo or a folder")
-    add("--out", type=Path, required=True, metavar="FILE.csv", help="one row per face per frame")
+    add(
+        "--out",
+        type=options.local_path,
+        required=True,
+        metavar="FILE.csv",
+        help="one row per face per frame",
+    )
     add("--aligned", action="store_true", help="inputs are face crops; a folder is one sequence")
     add(
         "--detector", type=Path, metavar="FILE", help="a local YuNet file, in place of the download"
@@ -31,9 +37,12 @@ def add_arguments(parser: ArgumentParser) -> None:
         help="the longer side at which faces are sought; raise it for small faces (640)",
     )
     add(
-        "--overlay", type=Path, metavar="FILE", help="the input with results drawn on: .mp4 or .png"
+        "--overlay",
+        type=options.local_path,
+        metavar="FILE",
+        help="the input with results drawn on: .mp4 or .png",
     )
-    add("--plot", type=Path, metavar="FILE.png", help="a timeline for each face")
+    add("--plot", type=options.local_path, metavar="FILE.png", help="a timeline for each face")
     add("--one-way", action="store_true", help="smooth forward only, as a live stream does")
     options.add_predictor_options(parser)
 
@@ -52,7 +61,7 @@ def run(arguments: Namespace) -> None:
     protect_inputs([arguments.out, arguments.overlay, arguments.plot], read)
     drawings = _drawings(arguments, clips)
     use_compilation_cache()
-    settings = ("aligned", "detector", "detection_size", "batch_size", "mirror")
+    settings = ("aligned", "detector", "detection_size", "batch_size", "mirror", "precision")
     model = api.load(*models, **{name: getattr(arguments, name) for name in settings})
 
     counts = [count_frames(clip) for clip in clips]

@@ -3,14 +3,16 @@
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
+from twoaspect_jax.buckets import locate
 from twoaspect_jax.commands import options
 from twoaspect_jax.files import protect_inputs, write_text
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("workdirs", type=Path, nargs="+", metavar="WORKDIR")
-    parser.add_argument("--out", type=Path, required=True, metavar="FILE.html")
+    parser.add_argument("workdirs", nargs="+", metavar="WORKDIR")
+    parser.add_argument("--out", type=options.local_path, required=True, metavar="FILE.html")
     parser.add_argument("--data", type=Path, help="the data folder, if it has moved since training")
+    options.add_precision(parser)
 
 
 def run(arguments: Namespace) -> None:
@@ -20,7 +22,10 @@ def run(arguments: Namespace) -> None:
 
     protect_inputs([arguments.out], options.model_files(arguments.workdirs))
     use_compilation_cache()
-    runs = [study_run(workdir, arguments.data) for workdir in arguments.workdirs]
+    runs = [
+        study_run(locate(workdir), arguments.data, arguments.precision)
+        for workdir in arguments.workdirs
+    ]
     protect_inputs([arguments.out], [run.rows.path for run in runs])
     write_text(arguments.out, render_page(runs))
     print(f"Wrote {arguments.out}.")

@@ -14,7 +14,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         "--list", type=Path, required=True, metavar="TEST_LIST", help="an image a line"
     )
     options.add_images(parser, "the folder of the videos' folders; may be repeated", required=True)
-    parser.add_argument("--out", type=Path, required=True, metavar="FILE")
+    parser.add_argument("--out", type=options.local_path, required=True, metavar="FILE")
 
 
 def run(arguments: Namespace) -> None:

@@ -6,6 +6,7 @@ import io
 import os
 import shutil
 import threading
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -14,7 +15,6 @@ from typing import Any
 
 import cv2
 import numpy as np
-import tensorflow_datasets as tfds
 from filelock import FileLock
 from tqdm import tqdm
 
@@ -22,14 +22,25 @@ from twoaspect_jax.data.annotations import Rows
 from twoaspect_jax.data.folder import Split
 from twoaspect_jax.data.images import as_face, decode, read_image
 from twoaspect_jax.data.timeline import Timeline
-from twoaspect_jax.errors import UserError, abridge
+from twoaspect_jax.errors import UserError, abridge, one_line
 from twoaspect_jax.files import cache_folder
 from twoaspect_jax.labels import FACE_SIZE
 from twoaspect_jax.prefetch import prefetch
 
+try:
+    # The package's own __init__ would swallow a failed import, and leave an empty module.
+    import tensorflow_datasets.public_api as tfds
+except Exception as error:
+    raise UserError(
+        f"tensorflow-datasets does not import: {type(error).__name__}: {one_line(error)}\n"
+        "Install twoaspect-jax again with pip, which brings versions that work together."
+    ) from error
+
 # Parsing a record costs about as much as decoding a face, so neighbours in time share one.
 FACES_PER_RECORD = 16
 RECORDS_PER_SHARD = 256  # the writer holds one shard in memory
+UNUSED_SECONDS = 7 * 24 * 3600  # after which another version of the same folder's data is deleted
+MARK_SECONDS = 3600  # how often a reader marks its version as used
 
 
 class AlignedFaces(tfds.core.ShardBasedBuilder):
@@ -85,8 +96,15 @@ class AlignedFaces(tfds.core.ShardBasedBuilder):
 class _Source(threading.local):
     """One reader for each thread: they are not safe to share."""
 
-    def __init__(self, builder: AlignedFaces):
-        self.records = builder.as_data_source(split="faces")
+    def __init__(self, builder: AlignedFaces, folder: Path):
+        self._records = builder.as_data_source(split="faces")
+        self._folder, self._marked = folder, time.time()
+
+    def pack(self, record: int) -> np.ndarray:
+        if time.time() - self._marked > MARK_SECONDS:
+            os.utime(self._folder)
+            self._marked = time.time()
+        return self._records[record]["faces"]
 
 
 @dataclass(frozen=True)
@@ -103,7 +121,7 @@ class PreparedSplit:
     def faces(self, chosen: np.ndarray) -> np.ndarray:
         """uint8 [len(chosen), 112, 112, 3]."""
         records, places = np.divmod(self.index[chosen], FACES_PER_RECORD)
-        packs = {record: self.source.records[record]["faces"] for record in set(records.tolist())}
+        packs = {record: self.source.pack(record) for record in set(records.tolist())}
         faces = np.empty((len(records), FACE_SIZE, FACE_SIZE, 3), np.uint8)
         for face, record, place in zip(faces, records.tolist(), places.tolist(), strict=True):
             face[...] = decode(packs[record][place])
@@ -117,12 +135,23 @@ def prepare(split: Split) -> PreparedSplit:
     source_name = hashlib.sha256(os.fsencode(split.rows.path.resolve())).hexdigest()[:16]
     home = cache_folder("data") / source_name
     folder = home / _fingerprint(distinct)
-    with FileLock(home.with_suffix(".lock")):  # of hosts that share a cache, one does the work
+    home.mkdir(exist_ok=True)
+    with FileLock(folder.with_suffix(".lock")):  # of hosts with the same files, one does the work
         builder = AlignedFaces(distinct, folder)
         if not builder.is_prepared():
-            shutil.rmtree(home, ignore_errors=True)  # older versions, and any that was cut off
+            shutil.rmtree(folder, ignore_errors=True)  # what an attempt that was cut off left
             _build(builder)
-    return PreparedSplit(split.rows, timeline.index, _Source(builder))
+        os.utime(folder)
+    _delete_unused(home)
+    return PreparedSplit(split.rows, timeline.index, _Source(builder, folder))
+
+
+def _delete_unused(home: Path) -> None:
+    """Another version may be in use: by another run, or by a host with its own copy of DATA."""
+    for version in home.iterdir():
+        with contextlib.suppress(FileNotFoundError):  # another host was quicker
+            if version.is_dir() and time.time() - version.stat().st_mtime > UNUSED_SECONDS:
+                shutil.rmtree(version, ignore_errors=True)
 
 
 def _build(builder: AlignedFaces) -> None:

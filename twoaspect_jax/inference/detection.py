@@ -1,6 +1,5 @@
 """Finds faces with YuNet, and aligns them as s-Aff-Wild2's crops are assumed to be."""
 
-import hashlib
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -42,10 +41,8 @@ def whole_picture(pixels: np.ndarray) -> list[Detection]:
 
 
 def default_detector() -> Path:
-    path = hub.download(YUNET_REPOSITORY, YUNET_FILE, "give a local copy with --detector")
-    if hashlib.sha256(path.read_bytes()).hexdigest() != YUNET_SHA256:
-        raise UserError(f"{path} does not have the expected SHA-256; delete it and try again.")
-    return path
+    mend = "give a local copy with --detector"
+    return hub.download(YUNET_REPOSITORY, YUNET_FILE, mend, sha256=YUNET_SHA256)
 
 
 class FaceDetector:

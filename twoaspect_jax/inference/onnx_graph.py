@@ -20,7 +20,7 @@ def onnx_graph(saved: SavedModel) -> bytes:
     except ImportError:
         raise UserError("--onnx needs the `onnx` extra; install it and try again.") from None
     model = assemble(saved.spec, jax.device_put(saved.weights))
-    fold_batch_norm(model, for_cpu=False)
+    fold_batch_norm(model, tiled=False)
 
     def step(faces: Array, state: Array, gaps: Array, starts: Array) -> tuple[Array, Array]:
         logits = face_logits(model, faces, jnp.float32, saved.mirror)

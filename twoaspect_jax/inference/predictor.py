@@ -35,28 +35,28 @@ class Predictor:
         models: Sequence[SavedModel],
         batch_size: int = 0,
         mirror: bool | None = None,
-        precision: str = "auto",
+        precision: str | None = None,
     ):
-        """`batch_size` 0 suits the device; `mirror` None leaves it to each model."""
+        """`batch_size` 0 suits the device. None leaves `mirror` or `precision` to each model."""
         devices = jax.local_devices()
-        usual = CPU_BATCH if devices[0].platform == "cpu" else ACCELERATOR_BATCH
-        self.batch_size = _shareable(batch_size or usual * len(devices))
+        self.batch_size = choose_batch_size(batch_size, devices)
         self.models = list(models)
         self.thresholds = [model.thresholds for model in models]
         self.two_way = any(model.spec.smoothing == "bts" for model in models)
         self._mirror = [model.mirror if mirror is None else mirror for model in models]
-        self._dtype = choose_precision(precision, devices[0])
+        self.dtypes = [choose_precision(precision or m.precision, devices[0]) for m in models]
         copied, self._by_frame = shardings(devices)
-        # Flattened once: walking the modules at every call would cost milliseconds.
-        self._networks = [
-            jax.tree.flatten(for_inference(model.spec, jax.device_put(model.weights, copied)))
-            for model in models
-        ]
+        self._networks = []
+        for model, dtype in zip(models, self.dtypes, strict=True):
+            weights = jax.device_put(model.weights, copied)
+            network = for_inference(model.spec, weights, dtype, devices[0].platform)
+            # Flattened once: walking the modules at every call would cost milliseconds.
+            self._networks.append(jax.tree.flatten(network))
 
     def with_batch_size(self, batch_size: int) -> "Predictor":
         """Shares the weights on the devices."""
         other = copy.copy(self)
-        other.batch_size = _shareable(batch_size)
+        other.batch_size = choose_batch_size(batch_size, jax.local_devices())
         return other
 
     def logits(self, faces: np.ndarray) -> np.ndarray:
@@ -67,7 +67,8 @@ class Predictor:
                 part = slice(first, first + self.batch_size)
                 batch = self._on_devices(faces[part])
                 for member, (leaves, structure) in enumerate(self._networks):
-                    found = _logits(structure, leaves, batch, self._dtype, self._mirror[member])
+                    dtype, mirror = self.dtypes[member], self._mirror[member]
+                    found = batch_logits(structure, leaves, batch, dtype, mirror)
                     logits[part, member] = np.asarray(found)[: len(faces[part])]
         return logits
 
@@ -78,7 +79,7 @@ class Predictor:
     def stages(self, faces: np.ndarray) -> dict[str, Any]:
         """The first model's attention maps, perspectives and other stages, for up to one batch."""
         leaves, structure = self._networks[0]
-        found = _stages(structure, leaves, self._on_devices(faces), self._dtype)
+        found = _stages(structure, leaves, self._on_devices(faces), self.dtypes[0])
         return jax.tree.map(lambda stage: np.asarray(stage)[: len(faces)], found)
 
     def _on_devices(self, faces: np.ndarray) -> Array:
@@ -139,15 +140,18 @@ def face_logits(model: TwoAspect, faces: Array, dtype: Any, mirror: bool) -> Arr
     )
 
 
-@partial(jax.jit, static_argnums=0)
-def for_inference(spec: ModelSpec, weights: Weights) -> TwoAspect:
+@partial(jax.jit, static_argnums=(0, 2, 3))
+def for_inference(spec: ModelSpec, weights: Weights, dtype: Any, platform: str) -> TwoAspect:
     model = assemble(spec, weights)
-    fold_batch_norm(model, jax.default_backend() == "cpu")
+    # Winograd's tiles pay only on a CPU, and magnify rounding too much for half precision.
+    fold_batch_norm(model, tiled=platform == "cpu" and dtype == jnp.float32)
     return model
 
 
 @partial(jax.jit, static_argnums=(0, 3, 4))
-def _logits(structure: Any, leaves: list[Array], faces: Array, dtype: Any, mirror: bool) -> Array:
+def batch_logits(
+    structure: Any, leaves: list[Array], faces: Array, dtype: Any, mirror: bool
+) -> Array:
     return face_logits(jax.tree.unflatten(structure, leaves), faces, dtype, mirror)
 
 
@@ -162,9 +166,11 @@ def _smooth(structure: Any, leaves: list[Array], *arguments: Any) -> Array:
     return jax.tree.unflatten(structure, leaves).smooth_one_way(*arguments)
 
 
-def _shareable(batch_size: int) -> int:
-    """Rounded up, so that every device gets as many frames."""
-    return batch_size + -batch_size % jax.local_device_count()
+def choose_batch_size(asked: int, devices: Sequence[Any]) -> int:
+    """Rounded up, so that every device gets as many frames. 0 gives what suits the devices."""
+    if not asked:
+        return len(devices) * (CPU_BATCH if devices[0].platform == "cpu" else ACCELERATOR_BATCH)
+    return asked + -asked % len(devices)
 
 
 def _padded(rows: np.ndarray, length: int) -> np.ndarray:

@@ -7,6 +7,7 @@ from flax import nnx
 from jax import Array
 
 from twoaspect_jax.model.layers import Attention, Init, LayerNorm, Linear, Mode, constant, gelu
+from twoaspect_jax.model.precision import products_in
 from twoaspect_jax.model.spec import DINOV2_PATCH as PATCH
 
 GATED_WIDTH = 1536  # the giant model's feed-forward layer is a SwiGLU
@@ -66,7 +67,9 @@ class DINOv2(nnx.Module):
         frames, side = x.shape[0], x.shape[1] // PATCH
         patches = x.reshape(frames, side, PATCH, side, PATCH * 3).swapaxes(2, 3)
         resize, positions = bicubic_matrix(GRID, side), self.positions[...]
-        grid = jnp.einsum("ih,jw,hwc->ijc", resize, resize, positions[1:].reshape(GRID, GRID, -1))
+        grid = positions[1:].reshape(GRID, GRID, -1)
+        with products_in(jnp.float32):
+            grid = jnp.einsum("ih,jw,hwc->ijc", resize, resize, grid)
         tokens = self.embed(patches.reshape(frames, side, side, -1)) + grid
         tokens = tokens.reshape(frames, side * side, -1)
         first = jnp.broadcast_to(self.class_token[...] + positions[0], (frames, 1, grid.shape[-1]))

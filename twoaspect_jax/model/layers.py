@@ -149,20 +149,20 @@ class ConvUnit(nnx.Module):
             return self.norm(ops.convolve_in_tiles(x, kernels, self.size, self.padding), mode)
         return self.norm(ops.convolve(x, self.kernel[...], self.stride, self.padding), mode)
 
-    def fold(self, for_cpu: bool) -> None:
-        """For inference: moves batch norm into the kernel, and transforms that for Winograd."""
+    def fold(self, tiled: bool) -> None:
+        """For inference: moves batch norm into the kernel, and transforms that if `tiled`."""
         assert isinstance(self.norm, NormReLU)
         gain, shift = self.norm.affine()
         kernel = self.kernel[...] * gain
         self.kernel, self.norm = nnx.Param(kernel), BiasReLU(shift)
-        if for_cpu and self.stride == 1 and self.size != (1, 1):
+        if tiled and self.stride == 1 and self.size != (1, 1):
             self.kernel = nnx.List(map(nnx.Param, winograd.transform_kernel(kernel)))
 
 
-def fold_batch_norm(model: nnx.Module, for_cpu: bool) -> None:
+def fold_batch_norm(model: nnx.Module, tiled: bool) -> None:
     for _, unit in list(nnx.iter_modules(model)):
         if isinstance(unit, ConvUnit):
-            unit.fold(for_cpu)
+            unit.fold(tiled)
 
 
 class Attention(nnx.Module):

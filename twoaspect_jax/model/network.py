@@ -22,6 +22,7 @@ from twoaspect_jax.model.interaction import (
     TaskFeatures,
 )
 from twoaspect_jax.model.layers import EVALUATION, Init, Linear, Mode, blank_init, constant, weight
+from twoaspect_jax.model.precision import products_in
 from twoaspect_jax.model.regions import RegionAttention, RegionEncoders
 from twoaspect_jax.model.spec import BACKBONES, ModelSpec
 
@@ -35,6 +36,7 @@ class Classifiers(nnx.Module):
         self.au_kernel = weight(init, (len(AUS), width), width)  # AU i reads feature i alone
         self.au_bias = weight(init, (len(AUS),), width)
 
+    @products_in(jnp.float32)
     def __call__(self, features: TaskFeatures) -> Array:
         """Gives [frames, 22] logits; valence and arousal are unclipped."""
         va, expression = (
@@ -66,16 +68,19 @@ class TwoAspect(nnx.Module):
 
     def __call__(self, images: Array, mode: Mode = EVALUATION) -> dict[str, Any]:
         """Preprocessed images to unsmoothed "logits", with the stages on the way by name."""
-        return self.head(self.backbone(images, mode), mode)
+        with products_in(images.dtype):
+            return self.head(self.backbone(images, mode), mode)
 
     def head(self, feature_map: Array, mode: Mode = EVALUATION) -> dict[str, Any]:
         if self.spec.interaction == "none":
             pooled = feature_map.mean(axis=(1, 2), dtype=jnp.float32)[:, None]
             return {"logits": self.classifiers(dict.fromkeys(QUERIES, pooled))}
-        attention = self.attention(feature_map, mode)
-        regions = self.encoders(feature_map, attention, mode)  # float32 from here on
-        perspectives = self.perspectives(regions, mode)
-        features = self.fusion(regions, perspectives)
+        with products_in(feature_map.dtype):
+            attention = self.attention(feature_map, mode)
+            regions = self.encoders(feature_map, attention, mode)
+        with products_in(jnp.float32):
+            perspectives = self.perspectives(regions, mode)
+            features = self.fusion(regions, perspectives)
         return {
             "attention": attention,
             "regions": regions,

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from twoaspect_jax.model.precision import products_in
 from twoaspect_jax.model.spec import ModelSpec
 
 
@@ -21,8 +22,7 @@ def resample(planes: Array, rows: Array, columns: Array, spec: ModelSpec) -> Arr
     """Normalises, then applies [size, 112] matrices: one pair for all frames, or one for each."""
     mean, std = (jnp.array(value).reshape(3, 1, 1, 1) for value in (spec.mean, spec.std))
     planes = (planes - mean) / std
-    # In TF32 or bf16, accelerators' default, a product would round away the pixels' low bits.
-    with jax.default_matmul_precision("highest"):
+    with products_in(jnp.float32):  # half precision would round away the pixels' low bits
         return jnp.moveaxis(rows @ (planes @ columns.swapaxes(-1, -2)), 0, -1)
 
 

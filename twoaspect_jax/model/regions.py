@@ -10,6 +10,7 @@ from jax import Array
 
 from twoaspect_jax.model import ops
 from twoaspect_jax.model.layers import ConvUnit, Init, Linear, Mode, NormReLU, weight
+from twoaspect_jax.model.precision import products_in
 
 
 class RegionAttention(nnx.Module):
@@ -57,4 +58,5 @@ class RegionEncoders(nnx.Module):
         x = jnp.einsum("pud,ude->pue", x.reshape(-1, regions, width), self.mix[...].astype(dtype))
         x = self.norm2(x.reshape(frames, rows * columns, -1), mode)
         pooled = x.mean(axis=1, dtype=jnp.float32).reshape(frames, regions, width)
-        return jnp.einsum("nud,ude->nue", pooled, self.kernel[...]) + self.bias[...]
+        with products_in(jnp.float32):
+            return jnp.einsum("nud,ude->nue", pooled, self.kernel[...]) + self.bias[...]

@@ -35,6 +35,7 @@ BACKBONES = {
 }
 INTERACTIONS = ("double", "single", "smm", "none")
 SMOOTHINGS = ("ts", "bts", "none")
+PRECISIONS = ("auto", "float32", "bfloat16", "float16")
 
 
 @dataclass(frozen=True)

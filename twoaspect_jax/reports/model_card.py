@@ -1,12 +1,11 @@
 """The README.md of an exported model. It names no path of the machine that trained it."""
 
 import dataclasses
-from pathlib import Path
 
+from twoaspect_jax.buckets import locate
 from twoaspect_jax.reports.tables import TITLES, interval, markdown_table, number
-from twoaspect_jax.weights import checkpoints
-from twoaspect_jax.weights.loading import RUN_RECORD
-from twoaspect_jax.weights.saved import SavedModel, read_json
+from twoaspect_jax.weights import checkpoints, hub
+from twoaspect_jax.weights.saved import RUN_RECORD, SavedModel, read_json
 
 CARD = """\
 ---
@@ -35,15 +34,16 @@ before you share them.
 """
 
 
-def model_card(model: SavedModel, source: Path) -> str:
-    settings = [[name, str(value)] for name, value in dataclasses.asdict(model.spec).items()]
+def model_card(model: SavedModel, source: str) -> str:
+    values = dataclasses.asdict(model.spec) | {"precision": model.precision}
+    settings = [[name, str(value)] for name, value in values.items()]
     return CARD.format(
         settings=markdown_table([["Setting", "Value"], *settings]), validation=_validation(source)
     )
 
 
-def _validation(source: Path) -> str:
-    if not (source / RUN_RECORD).is_file():
+def _validation(name: str) -> str:
+    if hub.is_hub_id(name) or not ((source := locate(name)) / RUN_RECORD).exists():
         return "No scores came with these weights; `twoaspect evaluate` measures them.\n"
     scores = checkpoints.saved_scores(source)[checkpoints.best_step(source)]
     config = read_json(source / RUN_RECORD)["config"]

@@ -37,12 +37,12 @@ class RunStudy:
     stages: dict[str, np.ndarray]  # the sample's attention maps and perspectives, if it has them
 
 
-def study_run(workdir: Path, data: Path | None = None) -> RunStudy:
+def study_run(workdir: Path, data: Path | None = None, precision: str | None = None) -> RunStudy:
     config = read_config(workdir)
     settings = changes(config)
     config.data.root = str(data or config.data.root)
     split, model = validation_split(config.data), load_model(workdir)
-    predictor, timeline = Predictor([model]), Timeline.of(split.rows)
+    predictor, timeline = Predictor([model], precision=precision), Timeline.of(split.rows)
     logits = frame_logits(predictor, split, timeline.source)
     outputs = row_outputs(predictor, timeline, logits)
     predictions = decide(outputs, split.rows.videos, predictor.thresholds)

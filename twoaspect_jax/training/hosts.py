@@ -1,11 +1,14 @@
 """Several hosts as one run. With a single host, each function here is a plain call."""
 
 import pickle
+import socket
+from collections import Counter
 from collections.abc import Callable
 from typing import TypeVar
 
 import jax
 import numpy as np
+from jax._src.distributed import global_state
 from jax.experimental import multihost_utils
 
 from twoaspect_jax.errors import UserError
@@ -13,23 +16,24 @@ from twoaspect_jax.errors import UserError
 Result = TypeVar("Result")
 
 
-def connect(coordinator: str | None, hosts: int | None, host: int | None) -> None:
-    """Without a coordinator's address, JAX reads Slurm's or the TPU pod's settings."""
-    if coordinator is None:
-        jax.distributed.initialize()
-    else:
-        jax.distributed.initialize(
-            coordinator,
-            hosts,
-            host,
-            cluster_detection_method="deactivate",
-            coordinator_bind_address=coordinator,
-        )
-
-
 def is_leader() -> bool:
-    """The leader alone reads and writes the workdir."""
-    return jax.process_index() == 0
+    """Host 0, as the launcher counts, alone writes the workdir.
+
+    On a pod, jax.process_index() counts in another order, which can change at a restart.
+    """
+    return global_state.process_id == 0
+
+
+def name() -> str:
+    return f"host {global_state.process_id} ({socket.gethostname()})"
+
+
+def check_equal_devices() -> None:
+    counts = sorted(Counter(device.process_index for device in jax.devices()).values())
+    if counts[0] != counts[-1]:
+        raise UserError(
+            f"The hosts have from {counts[0]} to {counts[-1]} devices; give each the same number."
+        )
 
 
 def my_share(count: int) -> np.ndarray:
@@ -55,18 +59,45 @@ def from_leader(work: Callable[[], Result]) -> Result:
     """Runs on the leader; every host gets its result, or its error."""
     if jax.process_count() == 1:
         return work()
-    message = b""
-    if is_leader():
-        try:
-            message = pickle.dumps(work())
-        except (UserError, OSError) as error:
-            message = pickle.dumps(UserError(str(error)))
-    words = np.frombuffer(message + bytes(-len(message) % 4), np.uint32)
-    size = int(multihost_utils.broadcast_one_to_all(np.int32(len(words))))
-    words = multihost_utils.broadcast_one_to_all(
-        words if is_leader() else np.zeros(size, np.uint32)
-    )
+    words = _pack(_attempt(work) if is_leader() else None)
+    size = int(multihost_utils.broadcast_one_to_all(np.int32(len(words)), is_leader()))
+    words = multihost_utils.broadcast_one_to_all(np.resize(words, size), is_leader())
     result = pickle.loads(words.tobytes())
     if isinstance(result, UserError):
         raise result
     return result
+
+
+def together(work: Callable[[], Result]) -> Result:
+    """Runs on every host, and one host's error stops all: it must not leave the others waiting."""
+    if jax.process_count() == 1:
+        return work()
+    result = _attempt(work)
+    for host, error in gather(result if isinstance(result, UserError) else None).items():
+        if error:
+            raise UserError(f"On {host}: {error}")
+    assert not isinstance(result, UserError)
+    return result
+
+
+def gather(value: Result) -> dict[str, Result]:
+    """A small value from each host, by the host's name. The leader's comes first."""
+    if jax.process_count() == 1:
+        return {name(): value}
+    words = _pack((global_state.process_id, name(), value))
+    size = multihost_utils.process_allgather(np.int32(len(words))).max()
+    rows = multihost_utils.process_allgather(np.resize(words, size))
+    return {host: found for _, host, found in sorted(pickle.loads(row.tobytes()) for row in rows)}
+
+
+def _attempt(work: Callable[[], Result]) -> Result | UserError:
+    try:
+        return work()
+    except (UserError, OSError) as error:
+        return UserError(str(error))
+
+
+def _pack(value: object) -> np.ndarray:
+    """As words that devices can exchange. Unpickling ignores whatever follows them."""
+    message = pickle.dumps(value)
+    return np.frombuffer(message + bytes(-len(message) % 4), np.uint32)

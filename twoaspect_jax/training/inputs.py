@@ -88,6 +88,15 @@ def digest(*splits: PreparedSplit) -> str:
     return total.hexdigest()[:16]
 
 
+def check_same_on_every_host(data_digest: str) -> None:
+    others = [host for host, found in hosts.gather(data_digest).items() if found != data_digest]
+    if others:
+        raise UserError(
+            f"The rows or labels in data.root differ between {hosts.name()} and {others[0]}; "
+            "give every host the same copy."
+        )
+
+
 def batches(
     split: PreparedSplit, sampler: ClipSampler, steps: range, sharding: Sharding
 ) -> Generator[Batch, None, None]:

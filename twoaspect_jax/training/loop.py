@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import Generator
 from contextlib import ExitStack, closing
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ import numpy as np
 from clu import parameter_overview
 from ml_collections import ConfigDict
 
+from twoaspect_jax.buckets import locate
 from twoaspect_jax.config import check_config
 from twoaspect_jax.data.clips import ClipSampler
 from twoaspect_jax.devices import check_host_memory, explain_out_of_memory, shardings
@@ -19,13 +21,15 @@ from twoaspect_jax.errors import UserError
 from twoaspect_jax.files import PathLike, write_text
 from twoaspect_jax.training import hosts, inputs, workdir
 from twoaspect_jax.training.losses import ClassWeights
+from twoaspect_jax.training.metrics_log import MetricsLog
 from twoaspect_jax.training.progress import PATIENCE, Progress
+from twoaspect_jax.training.saving import Saver, default_max_saves
 from twoaspect_jax.training.start import initial_model
 from twoaspect_jax.training.state import TrainState
 from twoaspect_jax.training.step import Losses, learning_rate_schedule, make_train_step
 from twoaspect_jax.training.stopping import Interrupted, stop_requests
 from twoaspect_jax.training.validation import validate
-from twoaspect_jax.weights.checkpoints import Checkpoint, CheckpointWriter, latest_checkpoint
+from twoaspect_jax.weights.checkpoints import Checkpoint, latest_checkpoint
 from twoaspect_jax.weights.saved import SavedModel
 
 log = logging.getLogger(__name__)
@@ -35,26 +39,26 @@ UNPROFILED_STEPS = 3  # compilation and warm-up stay out of a trace
 
 def train_and_evaluate(config: ConfigDict, folder: PathLike) -> dict[str, Any]:
     """Trains, or goes on from the folder's latest checkpoint. Gives the summary."""
-    check_config(config)
-    if config.train.batch_size % jax.device_count():
-        raise UserError(f"train.batch_size must be a multiple of the {jax.device_count()} devices.")
-    if "://" in str(folder):
-        raise UserError(f"{folder} is an address; mount the bucket and give its path as --workdir.")
-    folder = Path(folder).expanduser()
-    inputs.data_root(config.data)  # without data, stop before a workdir is made
+    check_config(config, jax.device_count())
+    hosts.check_equal_devices()
+    path = hosts.together(lambda: locate(folder))
+    hosts.together(lambda: inputs.data_root(config.data))  # without data, make no workdir
     with ExitStack() as held:
-        hosts.from_leader(lambda: held.enter_context(workdir.claim(folder, config)))
+        hosts.from_leader(lambda: held.enter_context(workdir.claim(path, config)))
+        workdir.check_leader_has_the_run(path)
         mend = "lower train.batch_size or set train.rematerialize=True"
         with explain_out_of_memory(mend):
-            Run(config, folder).train()
-        return hosts.from_leader(lambda: workdir.write_summary(folder))
+            Run(config, path).train()
+        return hosts.from_leader(lambda: workdir.write_summary(path))
 
 
 class Run:
     def __init__(self, config: ConfigDict, folder: Path):
         self.config, self.folder = config, folder
         data, train = config.data, config.train
-        self.training, self.validation = inputs.load_data(data)
+        self.training, self.validation = hosts.together(lambda: inputs.load_data(data))
+        self.digest = inputs.digest(self.training, self.validation)
+        inputs.check_same_on_every_host(self.digest)
         rows = self.training.rows
         self.sampler = ClipSampler(
             rows, train.batch_size, data.clip_length, config.seed, data.balance
@@ -62,6 +66,7 @@ class Run:
         self.steps_per_epoch = train.steps_per_epoch or self.sampler.steps_per_pass
 
         start = hosts.from_leader(self._open_workdir)
+        workdir.warn_unless_shared(folder)
         self.spec = start.model.spec
         self.steps = range(start.step, train.epochs * self.steps_per_epoch)
         self.copied, self.by_frame = shardings(jax.devices())
@@ -75,12 +80,11 @@ class Run:
         self.train_step = make_train_step(
             self.spec, config, weights, self.steps.stop, jax.devices()
         )
-        self.checkpoints: CheckpointWriter | None = None  # the leader alone has one
+        self.metrics: MetricsLog | None = None  # the leader alone has one, and a saver
 
     def _open_workdir(self) -> Checkpoint:
         start = latest_checkpoint(self.folder) or Checkpoint(0, initial_model(self.config), {})
-        digest = inputs.digest(self.training, self.validation)
-        workdir.record_launch(self.folder, self.config, digest, start.step)
+        self.record = workdir.record_launch(self.folder, self.config, self.digest, start.step)
         overview = parameter_overview.get_parameter_overview(
             start.model.weights, include_stats=False
         )
@@ -104,14 +108,11 @@ class Run:
             return
         train = self.config.train
         with ExitStack() as held:
-            stop_asked, metrics = held.enter_context(stop_requests()), None
-            if hosts.is_leader():
-                (self.folder / workdir.SUMMARY).unlink(missing_ok=True)  # a shorter run's
-                metrics = held.enter_context(closing(workdir.MetricsLog(self.folder, self.steps)))
-                self.checkpoints = held.enter_context(closing(CheckpointWriter(self.folder)))
+            stop_asked = held.enter_context(stop_requests())
+            hosts.from_leader(lambda: self._open_outputs(held))
             schedule = jax.jit(learning_rate_schedule(train.learning_rate, self.steps.stop))
             progress = Progress(
-                self.steps, self.steps_per_epoch, train.batch_size, schedule, metrics
+                self.steps, self.steps_per_epoch, train.batch_size, schedule, self.metrics
             )
             held.callback(progress.bar.close)
             saved_at = time.monotonic()
@@ -123,7 +124,9 @@ class Run:
                 due = time.monotonic() - saved_at > 60 * train.checkpoint_minutes
                 stop, due = hosts.on_any_host(stop_asked.is_set(), due)
                 if epoch_ends or due or stop or progress.diverged:
-                    self._save(step, progress)
+                    checkpoint = self._checkpoint(step, progress)
+                    last = stop or progress.diverged or step == self.steps.stop
+                    hosts.from_leader(partial(self._save, checkpoint, last))
                     saved_at = time.monotonic()
                 if progress.diverged:
                     raise UserError(
@@ -135,6 +138,13 @@ class Run:
                     raise Interrupted(
                         f"Stopped after step {step}; the same command goes on from there."
                     )
+
+    def _open_outputs(self, held: ExitStack) -> None:
+        (self.folder / workdir.SUMMARY).unlink(missing_ok=True)  # a shorter run's
+        size = sum(array.nbytes for array in jax.tree.leaves(self.state))
+        max_saves = self.config.train.max_saves or default_max_saves(self.folder, size)
+        self.metrics = held.enter_context(closing(MetricsLog(self.folder, self.steps)))
+        self.saver = held.enter_context(closing(Saver(self.folder, self.steps, max_saves)))
 
     def _take_steps(self, progress: Progress) -> Generator[int, None, None]:
         """Yields each step's number once it is queued on the devices."""
@@ -149,26 +159,32 @@ class Run:
                     compiled = self.train_step.lower(self.state, losses, batch, key).compile()
                     check_host_memory(compiled)
                     progress.begin()
-                if train.profile_steps and step == first_traced + 1 and hosts.is_leader():
-                    trace.enter_context(jax.profiler.trace(self.folder / "tensorboard"))
-                self.state, losses, finite = compiled(self.state, losses, batch, key)
+                if train.profile_steps and step == first_traced + 1 and self.metrics:
+                    trace.enter_context(jax.profiler.trace(self.metrics.tensorboard))
+                self.state, losses, outcome = compiled(self.state, losses, batch, key)
                 logs = step % train.log_every == 0 or step % self.steps_per_epoch == 0
-                progress.follow(step, finite, losses if logs else None)
+                progress.follow(step, outcome, losses if logs else None)
                 losses = no_losses if logs else losses
                 if train.profile_steps and step == first_traced + train.profile_steps:
                     progress.catch_up()
                     trace.close()
                 yield step
 
-    def _save(self, step: int, progress: Progress) -> None:
+    def _checkpoint(self, step: int, progress: Progress) -> Checkpoint:
         """At an epoch's end, the model is validated first."""
         progress.catch_up()
         state = jax.tree.map(np.array, jax.device_get(self.state))
-        model = SavedModel(self.spec, state.model_weights, mirror=self.config.eval.mirror)
+        mirror, precision = self.config.eval.mirror, self.config.train.precision
+        model = SavedModel(self.spec, state.model_weights, mirror=mirror, precision=precision)
         scores = None
         if step % self.steps_per_epoch == 0:
             model, scores = validate(model, self.validation, self.config)
             scores |= {"epoch": step // self.steps_per_epoch, "skipped_steps": int(state.skipped)}
             progress.log_validation(step, scores)
-        if self.checkpoints:
-            self.checkpoints.save(Checkpoint(step, model, state.training_arrays(), scores))
+        return Checkpoint(step, model, state.training_arrays(), scores)
+
+    def _save(self, checkpoint: Checkpoint, last: bool) -> None:
+        assert self.metrics
+        workdir.check_not_taken_over(self.folder, self.record)
+        self.metrics.publish()
+        self.saver.offer(checkpoint, last)

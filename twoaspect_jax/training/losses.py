@@ -18,6 +18,7 @@ from twoaspect_jax.labels import (
     LABEL_VA,
     VA,
 )
+from twoaspect_jax.model.precision import products_in
 
 
 class ClassWeights(NamedTuple):
@@ -36,6 +37,7 @@ class ClassWeights(NamedTuple):
         return cls(classes.max() / classes, count(aus == 0) / count(aus == 1))
 
 
+@products_in(jnp.float32)
 def task_losses(logits: Array, labels: Array, weights: ClassWeights) -> dict[str, Array]:
     """From [frames, 22] logits and [frames, 15] labels. A task without labels costs nothing."""
     known, labels = ~jnp.isnan(labels), jnp.nan_to_num(labels)

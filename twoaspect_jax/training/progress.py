@@ -7,17 +7,17 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-import jax
 from tqdm import tqdm
 
 from twoaspect_jax.scoring.metrics import HEADLINE
 from twoaspect_jax.training import hosts
-from twoaspect_jax.training.workdir import MetricsLog
+from twoaspect_jax.training.metrics_log import MetricsLog
+from twoaspect_jax.training.step import Outcome
 
 log = logging.getLogger(__name__)
 
 STEPS_AHEAD = 2  # queued on the device while the host reads an older one's results
-PATIENCE = 20  # steps in a row that may be skipped; float16 needs up to 12 to find its scale
+PATIENCE = 20  # steps in a row that may be skipped; each halves float16's loss scale
 
 
 class Progress:
@@ -33,7 +33,7 @@ class Progress:
     ):
         self._steps_per_epoch, self._batch_size = steps_per_epoch, batch_size
         self._schedule, self._metrics = schedule, metrics
-        self._pending: deque[tuple[int, jax.Array, Any]] = deque()
+        self._pending: deque[tuple[int, Outcome, Any]] = deque()
         self._logged = steps.start, time.monotonic()
         self._skipped_in_a_row = 0
         self.bar = tqdm(
@@ -57,17 +57,20 @@ class Progress:
         log.info("Compiled the train step in %.0f s.", time.monotonic() - self._logged[1])
         self._logged = self._logged[0], time.monotonic()
 
-    def follow(self, step: int, finite: jax.Array, losses: Any | None) -> None:
+    def follow(self, step: int, outcome: Outcome, losses: Any | None) -> None:
         """`losses` are the totals since they were last given, at steps that are to be logged."""
         figures = losses and losses.compute() | {"learning_rate": self._schedule(step - 1)}
-        self._pending.append((step, finite, figures))
+        if figures and outcome.loss_scale is not None:
+            figures["loss_scale"] = outcome.loss_scale
+        self._pending.append((step, outcome, figures))
         self.catch_up(STEPS_AHEAD)
 
     def catch_up(self, lag: int = 0) -> None:
         while len(self._pending) > lag:
-            step, finite, figures = self._pending.popleft()
-            self._skipped_in_a_row = 0 if finite else self._skipped_in_a_row + 1
-            if self._skipped_in_a_row == 1:
+            step, outcome, figures = self._pending.popleft()
+            self._skipped_in_a_row = 0 if outcome.taken else self._skipped_in_a_row + 1
+            # In float16, a lone overflow is how the loss scale finds its ceiling.
+            if self._skipped_in_a_row == (1 if outcome.loss_scale is None else 2):
                 log.warning("Step %d was skipped: its loss or gradient is not finite.", step)
             self.bar.update(self._batch_size)
             if figures:

@@ -10,6 +10,7 @@ from twoaspect_jax.errors import UserError
 from twoaspect_jax.model.layers import random_init
 from twoaspect_jax.model.network import TwoAspect, weights_of
 from twoaspect_jax.model.spec import BACKBONES, ModelSpec
+from twoaspect_jax.weights import hub
 from twoaspect_jax.weights.loading import load_weights
 from twoaspect_jax.weights.saved import SavedModel
 
@@ -28,7 +29,8 @@ def initial_model(config: ConfigDict) -> SavedModel:
     backbone = BACKBONES[spec.backbone]
     spec = dataclasses.replace(spec, mean=backbone.mean, std=backbone.std)
 
-    source = {"default": backbone.hub_id, "none": None}.get(source, source)
+    default = backbone.hub_id and hub.SCHEME + backbone.hub_id
+    source = {"default": default, "none": None}.get(source, source)
     pretrained = {}
     if source is not None:
         try:

@@ -9,9 +9,8 @@ from flax import nnx, struct
 
 from twoaspect_jax.model.network import TwoAspect, Weights, variables
 from twoaspect_jax.model.spec import ModelSpec
+from twoaspect_jax.training import loss_scale
 from twoaspect_jax.weights.saved import BACKBONE
-
-FLOAT16_LOSS_SCALE = 4096
 
 
 class TrainState(struct.PyTreeNode):
@@ -43,7 +42,7 @@ class TrainState(struct.PyTreeNode):
             average=params | statistics if average else {},
             adam=optax.ScaleByAdamState(zero, moments, moments),
             skipped=zero,
-            loss_scale=np.array(FLOAT16_LOSS_SCALE, np.float32),
+            loss_scale=np.array(loss_scale.INITIAL, np.float32),
         )
 
     @property

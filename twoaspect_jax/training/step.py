@@ -15,8 +15,10 @@ from twoaspect_jax.devices import choose_precision, shardings
 from twoaspect_jax.labels import TASK_SIZES
 from twoaspect_jax.model.layers import Mode
 from twoaspect_jax.model.network import Weights, assemble, weights_of
+from twoaspect_jax.model.precision import products_in
 from twoaspect_jax.model.preprocessing import preprocess
 from twoaspect_jax.model.spec import ModelSpec
+from twoaspect_jax.training import loss_scale
 from twoaspect_jax.training.augment import augment
 from twoaspect_jax.training.losses import ClassWeights, task_losses
 from twoaspect_jax.training.state import TrainState
@@ -33,6 +35,11 @@ class Batch(NamedTuple):
     starts: Any  # bool [frames]
 
 
+class Outcome(NamedTuple):
+    taken: Any  # False where the loss or the gradient was not finite
+    loss_scale: Any  # the one that the step used; None unless in float16
+
+
 def learning_rate_schedule(peak: float, steps: int) -> optax.Schedule:
     """Linear warm-up over the first tenth, then cosine decay to a thousandth."""
     warmup = steps // 10
@@ -46,9 +53,10 @@ def make_train_step(
     total_steps: int,
     devices: Sequence[Any],
 ) -> Any:
-    """Gives step(state, losses, batch, key) -> (state, losses, whether the step was taken)."""
+    """Gives step(state, losses, batch, key) -> (state, losses, outcome)."""
     train = config.train
     dtype = choose_precision(train.precision, devices[0])
+    scaled = dtype == jnp.float16
     schedule = learning_rate_schedule(train.learning_rate, total_steps)
 
     def loss_of(params: Weights, state: TrainState, batch: Batch, key: Array) -> tuple[Array, Any]:
@@ -72,7 +80,7 @@ def make_train_step(
         )
 
     def scale_of(state: TrainState) -> Any:
-        return state.loss_scale if dtype == jnp.float16 else 1.0
+        return state.loss_scale if scaled else 1.0
 
     def update(state: TrainState, grads: Weights, norm: Array, statistics: Weights) -> TrainState:
         if train.clip_norm:
@@ -89,7 +97,8 @@ def make_train_step(
             average = optax.incremental_update(params | statistics, average, 1 - keep)
         return state.replace(params=params, statistics=statistics, average=average, adam=adam)
 
-    def step(state: TrainState, totals: Any, batch: Batch, key: Array) -> tuple[Any, Any, Array]:
+    @products_in(dtype)  # around the whole step, as hand-written gradients are traced last
+    def step(state: TrainState, totals: Any, batch: Batch, key: Array) -> tuple[Any, Any, Outcome]:
         grads, (losses, statistics) = jax.grad(loss_of, has_aux=True)(
             state.params, state, batch, key
         )
@@ -101,10 +110,14 @@ def make_train_step(
             update(state, grads, norm, statistics).replace(frozen={}),
             totals.merge(Losses.single_from_model_output(**losses)),
         )
-        halved = jnp.maximum(state.loss_scale / 2, 1)
-        skipped = state.replace(frozen={}, skipped=state.skipped + 1, loss_scale=halved), totals
+        skipped = state.replace(frozen={}, skipped=state.skipped + 1), totals
         after, totals = optax.tree.where(finite, taken, skipped)
-        return after.replace(step=state.step + 1, frozen=state.frozen), totals, finite
+        after = after.replace(step=state.step + 1, frozen=state.frozen)
+        if scaled:
+            after = after.replace(
+                loss_scale=loss_scale.adjust(state.loss_scale, finite, after.step)
+            )
+        return after, totals, Outcome(finite, state.loss_scale if scaled else None)
 
     copied, by_frame = shardings(devices)
     inputs = (copied, copied, by_frame, copied)

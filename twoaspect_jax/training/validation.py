@@ -22,7 +22,7 @@ def validate(
 ) -> tuple[SavedModel, dict[str, Any]]:
     """Gives the model with its thresholds, and its scores."""
     rows, timeline = split.rows, Timeline.of(split.rows)
-    predictor = Predictor([model], config.eval.batch_size, precision=config.train.precision)
+    predictor = Predictor([model], config.eval.batch_size)
     images = len(timeline.source)
     share = frame_logits(
         predictor, split, timeline.source[hosts.my_share(images)], hosts.is_leader()

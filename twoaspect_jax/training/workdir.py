@@ -1,11 +1,11 @@
-"""A run's folder: its lock, its record, its logs and its summary. docs/formats.md lists them."""
+"""A run's folder: its lock, its record and its summary. docs/formats.md lists them."""
 
 import json
+import logging
 import platform
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import UTC, datetime
-from functools import cached_property
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -14,45 +14,85 @@ import jax
 from filelock import FileLock, Timeout
 from ml_collections import ConfigDict
 
+from twoaspect_jax.buckets import in_bucket
 from twoaspect_jax.config import default_config, flatten
 from twoaspect_jax.errors import UserError
 from twoaspect_jax.files import write_text
+from twoaspect_jax.training import hosts
+from twoaspect_jax.training.checkpoint_writer import check_storage
 from twoaspect_jax.weights import checkpoints
-from twoaspect_jax.weights.loading import RUN_RECORD
-from twoaspect_jax.weights.saved import FORMAT_VERSION, read_json
+from twoaspect_jax.weights.saved import FORMAT_VERSION, RUN_RECORD, read_json
+
+log = logging.getLogger(__name__)
 
 METRICS, SUMMARY = "metrics.jsonl", "summary.json"
 PACKAGES = ("twoaspect-jax", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
 # These may change between launches. The rows themselves are compared by their digest.
 FREE_SETTINGS = {
     *("data.root", "data.image_folders", "eval.batch_size", "train.checkpoint_minutes"),
-    *("train.log_every", "train.profile_steps", "train.rematerialize"),
+    *("train.log_every", "train.max_saves", "train.profile_steps", "train.rematerialize"),
 }
 
 
 @contextmanager
 def claim(workdir: Path, config: ConfigDict) -> Iterator[None]:
-    """Holds the workdir for this run. The system frees the lock however the process ends."""
+    """Holds the workdir for this run, once it is known to be fit for it."""
     root = Path(config.data.root).expanduser().resolve()
-    if config.data.root and workdir.resolve().is_relative_to(root):
+    if config.data.root and Path(workdir.resolve()).is_relative_to(root):
         raise UserError(f"{workdir} is inside the data folder; give a --workdir outside {root}.")
     for name in (METRICS, SUMMARY, checkpoints.FOLDER):
         if (workdir / name).exists() and not (workdir / RUN_RECORD).exists():
             raise UserError(f"{workdir} holds {name} but no {RUN_RECORD}; give another --workdir.")
+    with _lock(workdir):
+        _check_same_settings(workdir, config)
+        check_storage(workdir)
+        yield
+
+
+def _lock(workdir: Path) -> AbstractContextManager[Any]:
+    """The system frees it however the process ends. A bucket has none; see check_not_taken_over."""
+    if in_bucket(workdir):
+        return nullcontext()
     workdir.mkdir(parents=True, exist_ok=True)
     try:
-        lock = FileLock(workdir / ".lock").acquire(timeout=0)
+        return FileLock(workdir / ".lock").acquire(timeout=0)
     except Timeout:
         raise UserError(
             f"Another run is using {workdir}; stop it, or give another --workdir."
         ) from None
-    with lock:
-        _check_same_settings(workdir, config)
-        yield
+
+
+def check_leader_has_the_run(workdir: Path) -> None:
+    """With a workdir on each host's own disk, an earlier launch may have had another leader."""
+    latest = hosts.gather(max(hosts.together(lambda: checkpoints.saved_steps(workdir)), default=0))
+    leader, holder = next(iter(latest)), max(latest, key=latest.__getitem__)
+    if holder != leader:
+        raise UserError(
+            f"{holder} has {workdir} up to step {latest[holder]}, but {leader} does not see that, "
+            "and would train those steps again. Copy the folder there, or move it to storage that "
+            "every host shares."
+        )
+
+
+def warn_unless_shared(workdir: Path) -> None:
+    """If this leader is left out of a later launch, nothing there can tell that the run exists."""
+    if not all(hosts.gather((workdir / RUN_RECORD).exists()).values()):
+        log.warning(
+            "%s is on the own disk of %s. The run resumes only with that machine as host 0; "
+            "a shared folder or a gs:// workdir has no such limit.",
+            workdir,
+            hosts.name(),
+        )
+
+
+def check_not_taken_over(workdir: Path, record: dict[str, Any]) -> None:
+    """Where no lock reaches, as in a bucket or between machines, the newer of two runs goes on."""
+    if read_json(workdir / RUN_RECORD)["launches"] != record["launches"]:
+        raise UserError(f"Another run has started in {workdir}; this one stops without saving.")
 
 
 def read_config(workdir: Path) -> ConfigDict:
-    if not (workdir / RUN_RECORD).is_file():
+    if not (workdir / RUN_RECORD).exists():
         raise UserError(f"{workdir} has no {RUN_RECORD}; name the workdir of a training run.")
     config = default_config()
     config.update_from_flattened_dict(read_json(workdir / RUN_RECORD)["config"])
@@ -73,7 +113,7 @@ def _check_same_settings(workdir: Path, config: ConfigDict) -> None:
         )
 
 
-def record_launch(workdir: Path, config: ConfigDict, data_digest: str, step: int) -> None:
+def record_launch(workdir: Path, config: ConfigDict, data_digest: str, step: int) -> dict[str, Any]:
     path = workdir / RUN_RECORD
     earlier = read_json(path) if step else {"data_digest": data_digest, "launches": []}
     if earlier["data_digest"] != data_digest:
@@ -82,7 +122,7 @@ def record_launch(workdir: Path, config: ConfigDict, data_digest: str, step: int
             "restore them to resume, or give another --workdir."
         )
     launch = {
-        "time": datetime.now(UTC).isoformat(timespec="seconds"),
+        "time": datetime.now(UTC).isoformat(timespec="milliseconds"),
         "step": step,
         "versions": {"python": platform.python_version()}
         | {p: metadata.version(p) for p in PACKAGES},
@@ -99,6 +139,7 @@ def record_launch(workdir: Path, config: ConfigDict, data_digest: str, step: int
         "launches": [*earlier["launches"], launch],
     }
     write_text(path, json.dumps(record, indent=2) + "\n")
+    return record
 
 
 def read_metrics(workdir: Path) -> list[dict[str, Any]]:
@@ -106,34 +147,6 @@ def read_metrics(workdir: Path) -> list[dict[str, Any]]:
     path = workdir / METRICS
     lines = path.read_text(encoding="utf-8").splitlines() if path.exists() else []
     return [json.loads(line) for line in lines if line.endswith("}")]
-
-
-class MetricsLog:
-    """Writes each record to metrics.jsonl and to TensorBoard."""
-
-    def __init__(self, workdir: Path, steps: range):
-        """Forgets what was logged after the checkpoint that `steps` go on from."""
-        self._workdir, self._first_step = workdir, steps.start
-        kept = [record for record in read_metrics(workdir) if record["step"] <= steps.start]
-        write_text(workdir / METRICS, "".join(json.dumps(record) + "\n" for record in kept))
-
-    @cached_property
-    def _events(self) -> Any:
-        import tensorboardX  # late, because it imports PyTorch wherever that is installed
-
-        folder = self._workdir / "tensorboard"
-        return tensorboardX.SummaryWriter(str(folder), purge_step=self._first_step + 1)
-
-    def write(self, split: str, step: int, epoch: float, figures: dict[str, Any]) -> None:
-        with (self._workdir / METRICS).open("a", encoding="utf-8") as file:
-            file.write(json.dumps({"split": split, "step": step, "epoch": epoch, **figures}) + "\n")
-        for name, value in figures.items():
-            if value is not None:
-                self._events.add_scalar(f"{split}/{name}", value, step)
-
-    def close(self) -> None:
-        if "_events" in vars(self):
-            self._events.close()
 
 
 def write_summary(workdir: Path) -> dict[str, Any]:

@@ -14,11 +14,12 @@ from twoaspect_jax.errors import UserError, abridge
 from twoaspect_jax.files import whole_or_absent, write_text
 from twoaspect_jax.labels import AUS, EXPRESSIONS, FACE_SIZE
 from twoaspect_jax.model.network import TwoAspect, Weights, weights_of
-from twoaspect_jax.model.spec import ModelSpec
+from twoaspect_jax.model.spec import PRECISIONS, ModelSpec
 from twoaspect_jax.scoring.thresholds import Thresholds
 
-FORMAT_VERSION = 1  # of model folders and workdirs alike; see docs/formats.md
+FORMAT_VERSION = 2  # of model folders and workdirs alike; see docs/formats.md
 CONFIG, TENSORS = "config.json", "model.safetensors"
+RUN_RECORD = "run.json"  # what makes a folder a workdir
 BACKBONE = "backbone/"
 
 
@@ -30,6 +31,7 @@ class SavedModel:
     weights: Weights
     thresholds: Thresholds = field(default_factory=Thresholds)
     mirror: bool = False  # whether predictions average each face with its mirror image
+    precision: str = "auto"  # its run's train.precision, in which it was validated
 
     @property
     def whole(self) -> bool:
@@ -45,6 +47,7 @@ class SavedModel:
             "preprocessing": {"face_size": FACE_SIZE, **preprocessing},
             "model": model,
             "mirror": self.mirror,
+            "precision": self.precision,
             "thresholds": dataclasses.asdict(self.thresholds),
         }
 
@@ -57,9 +60,10 @@ class SavedModel:
             spec = ModelSpec(
                 **description["model"], image_size=size, mean=tuple(mean), std=tuple(std)
             )
-            model = cls(
-                spec, weights, Thresholds(**description["thresholds"]), description["mirror"]
-            )
+            thresholds = Thresholds(**description["thresholds"])
+            model = cls(spec, weights, thresholds, description["mirror"], description["precision"])
+            if model.precision not in PRECISIONS:
+                raise KeyError(model.precision)
         except (KeyError, TypeError) as error:
             raise UserError(
                 f"{source} has a damaged description ({error!r}); restore it."
@@ -94,8 +98,18 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
+def migrate(description: dict[str, Any], workdir: Path | None = None) -> dict[str, Any]:
+    """Updates an earlier format's description of a model, or of a workdir's checkpoint."""
+    if description.get("format_version") == 1:  # only the run's record had the precision
+        precision = "auto"
+        if workdir:
+            precision = read_json(workdir / RUN_RECORD)["config"]["train.precision"]
+        description = description | {"format_version": 2, "precision": precision}
+    return description
+
+
 def read_model_folder(folder: Path) -> SavedModel:
-    description = read_json(folder / CONFIG)
+    description = migrate(read_json(folder / CONFIG))
     try:
         weights = safetensors.numpy.load_file(folder / TENSORS)
     except safetensors.SafetensorError as error:

@@ -1,0 +1,95 @@
+"""Compiles the train step and inference for a GPU that is not there, and counts what they do.
+
+The figures are counts, not timings. docs/performance.md has the method.
+"""
+
+import argparse
+import os
+from collections import Counter
+
+import jax
+from gpu import traffic
+from gpu.programs import lower_inference, lower_train_step
+from gpu.targets import GPU, GPUS, absent_devices
+from jax.stages import Compiled
+
+from twoaspect_jax.commands.options import local_path, positive
+from twoaspect_jax.config import add_override_flags, check_config, load_config, overrides_from
+from twoaspect_jax.devices import choose_precision
+from twoaspect_jax.errors import command_line
+from twoaspect_jax.files import write_text
+from twoaspect_jax.inference.predictor import choose_batch_size
+from twoaspect_jax.training.start import initial_model
+
+USABLE_SHARE = 0.75  # of a GPU's memory: what JAX takes by default
+
+
+def parse(argv: list[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        usage="%(prog)s {h100,t4} --out DIR [--devices N] [--config CONFIG] [--config.SETTING=...]",
+        description=__doc__,
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+    add("gpu", choices=GPUS)
+    add("--out", type=local_path, required=True, metavar="DIR", help="for train.hlo and infer.hlo")
+    add("--devices", type=positive, default=1, metavar="N", help="how many share a batch (1)")
+    add("--config", default="mtl", help="a file, or a shipped config's name (mtl)")
+    add("--top", type=positive, default=0, metavar="N", help="list the N that move the most")
+    add_override_flags(parser)
+    return parser.parse_args(argv)
+
+
+def describe(compiled: Compiled, gpu: GPU, top: int) -> list[str]:
+    """For one of the devices."""
+    kernels, memory = traffic.kernels(compiled.as_text() or ""), compiled.memory_analysis()
+    assert memory is not None
+    scratch = memory.temp_size_in_bytes
+    results = memory.output_size_in_bytes - memory.alias_size_in_bytes  # a step reuses its state's
+    total, usable = memory.argument_size_in_bytes + scratch + results, USABLE_SHARE * gpu.memory
+    verdict = "fits" if total <= usable else "DOES NOT FIT"
+    lines = [
+        f"kernels      {len(kernels):,}",
+        f"bytes moved  {sum(kernel.bytes_moved for kernel in kernels) / 1e9:.1f} GB",
+        f"memory       {total / 1e9:.1f} GB, of which {scratch / 1e9:.1f} GB is scratch; "
+        f"{verdict} in the {usable / 1e9:.1f} GB that JAX takes",
+        f"collectives  {sum(kernel.is_collective for kernel in kernels)}",
+    ]
+    counts, moved = Counter(kernel.kind for kernel in kernels), Counter[str]()
+    for kernel in kernels:
+        moved[kernel.kind] += kernel.bytes_moved
+    for kind, amount in moved.most_common(top):
+        lines.append(f"{amount / 1e9:6.2f} GB {counts[kind]:5} x {kind}")
+    for kernel in sorted(kernels, reverse=True)[:top]:
+        lines.append(f"{kernel.bytes_moved / 1e9:6.2f} GB {kernel.kind} {kernel.origin}")
+    return lines
+
+
+def main(argv: list[str] | None = None) -> None:
+    arguments = parse(argv)
+    # The plugin must not look for a driver, nor the compiler time kernels on a device.
+    jax.config.update("jax_platforms", "cpu")
+    os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} --xla_gpu_autotune_level=0"
+    with command_line():
+        config = load_config(arguments.config, overrides_from(arguments))
+        check_config(config, arguments.devices)
+        if config.model.weights == "default":
+            config.model.weights = "none"  # the same shapes, without a download
+        gpu = GPUS[arguments.gpu]
+        devices, model = absent_devices(gpu, arguments.devices), initial_model(config)
+        arguments.out.mkdir(parents=True, exist_ok=True)
+        dtype = choose_precision(config.train.precision, devices[0])
+        programs = {
+            "train": (lower_train_step, config.train.batch_size),
+            "infer": (lower_inference, choose_batch_size(config.eval.batch_size, devices)),
+        }
+        for name, (lower, frames) in programs.items():
+            compiled, path = lower(model, config, devices).compile(), arguments.out / f"{name}.hlo"
+            write_text(path, compiled.as_text() or "")
+            print(f"{path}: {frames} frames in {dtype} on {len(devices)} x {gpu.name}; for each:")
+            for line in describe(compiled, gpu, arguments.top):
+                print(f"  {line}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
