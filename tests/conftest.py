@@ -2,6 +2,7 @@ import os
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 from hypothesis import settings
 
@@ -19,6 +20,15 @@ def cache(tmp_path_factory):
 
     os.environ["TWOASPECT_CACHE"] = str(tmp_path_factory.mktemp("cache"))
     use_compilation_cache()
+
+
+@pytest.fixture
+def full_float32():
+    """For tests that call single layers, as the model and the train step set it for theirs."""
+    from twoaspect_jax.model.precision import products_in
+
+    with products_in(np.float32):
+        yield
 
 
 @pytest.fixture(scope="session")

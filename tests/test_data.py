@@ -1,13 +1,24 @@
 import json
+import os
 import shutil
 import socket
+import subprocess
+import time
 
 import cv2
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import GOOD_ROW, make_rows, random_labels, tiny_config, tiny_flags, write_lines
+from support import (
+    GOOD_ROW,
+    make_rows,
+    random_labels,
+    tiny_command,
+    tiny_config,
+    tiny_flags,
+    write_lines,
+)
 
 from twoaspect_jax import main
 from twoaspect_jax.data import dataset
@@ -15,6 +26,7 @@ from twoaspect_jax.data.clips import ClipSampler
 from twoaspect_jax.data.folder import open_split
 from twoaspect_jax.data.folds import video_folds
 from twoaspect_jax.errors import UserError
+from twoaspect_jax.prefetch import prefetch
 from twoaspect_jax.training.inputs import load_data
 
 TRAINING, VALIDATION = "training_set_annotations.txt", "validation_set_annotations.txt"
@@ -92,6 +104,39 @@ def test_the_prepared_set_follows_its_source_and_leaves_it_alone(own_data, monke
     cv2.imwrite(split.paths[5], np.full((224, 224, 3), (0, 0, 254), np.uint8))
     face = dataset.prepare(split).faces(np.array([5]))
     assert len(builds) == 2 and face.shape == (1, 112, 112, 3) and (face == (254, 0, 0)).all()
+
+
+def test_another_copy_of_the_data_is_kept_until_nothing_has_read_it_for_a_week(
+    own_data, monkeypatch
+):
+    """Hosts may each have their own copy, at one path, and share the cache."""
+
+    def prepare_another_copy(modified):
+        os.utime(split.paths[0], (modified, modified))
+        return dataset.prepare(split)
+
+    def read_on_a_new_thread(prepared):
+        return next(prefetch(prepared.faces, [np.arange(9)]))
+
+    split = open_split(own_data, "validation")
+    read, unread = prepare_another_copy(1), prepare_another_copy(2)
+    for prepared in (read, unread):
+        np.testing.assert_array_equal(read_on_a_new_thread(prepared), split.faces(np.arange(9)))
+
+    folders = [prepared.source._folder for prepared in (read, unread)]
+    for folder in folders:
+        os.utime(folder, (0, time.time() - dataset.UNUSED_SECONDS - 1))
+    monkeypatch.setattr(dataset, "MARK_SECONDS", 0)
+    read.faces(np.arange(9))
+    prepare_another_copy(3)
+    assert [folder.exists() for folder in folders] == [True, False]
+
+
+def test_a_broken_tensorflow_datasets_shows_its_cause(data, tmp_path):
+    (tmp_path / "tensorflow_metadata.py").write_text("raise RuntimeError('protobuf is too old')")
+    run = subprocess.run(tiny_command(data, "run"), cwd=tmp_path, capture_output=True, text=True)
+    assert run.returncode == 1 and "protobuf is too old" in run.stderr
+    assert "Traceback" not in run.stderr
 
 
 def test_preparation_that_was_cut_off_starts_again(own_data, monkeypatch):

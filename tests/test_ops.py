@@ -10,6 +10,7 @@ from jax import lax
 
 from twoaspect_jax.model import ops
 
+pytestmark = pytest.mark.usefixtures("full_float32")
 rng = np.random.default_rng(0)
 
 

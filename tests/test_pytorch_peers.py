@@ -29,6 +29,8 @@ from twoaspect_jax.weights.convert import convert
 from twoaspect_jax.weights.loading import load_weights
 from twoaspect_jax.weights.state_dict import Translation, read_state_dict
 
+pytestmark = pytest.mark.usefixtures("full_float32")
+
 
 @pytest.fixture
 def torch():

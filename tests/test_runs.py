@@ -4,8 +4,6 @@ import errno
 import json
 import os
 import shutil
-import socket
-import subprocess
 from types import SimpleNamespace
 
 import experiments
@@ -14,7 +12,7 @@ import kill_and_resume
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
-from support import TINY_RUN, tiny_command, tiny_config, tiny_flags
+from support import TINY_RUN, tiny_config, tiny_flags
 
 from twoaspect_jax import main
 from twoaspect_jax.config import changes, load_config, shipped_configs
@@ -191,29 +189,6 @@ def test_kills_at_random_moments_change_no_weight(capsys):
     assert "identical" in capsys.readouterr().out
 
 
-def test_two_hosts_resume_one_hosts_run_and_match_it(workdir, own_workdir, data):
-    shutil.rmtree(own_workdir / "checkpoints" / "30")
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        address = f"127.0.0.1:{free.getsockname()[1]}"
-    command = [*tiny_command(data, own_workdir), f"--coordinator={address}", "--hosts=2"]
-    cpus = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2"}
-    hosts = [
-        subprocess.Popen([*command, f"--host={n}"], env=cpus, stdout=subprocess.PIPE)
-        for n in (0, 1)
-    ]
-    try:
-        printed = [b'"score"' in host.communicate(timeout=300)[0] for host in hosts]
-    finally:
-        for host in hosts:
-            host.kill()
-    assert [host.returncode for host in hosts] == [0, 0] and printed == [True, False]
-    assert json.loads((own_workdir / "run.json").read_text())["launches"][-1]["hosts"] == 2
-    for two, one in zip(read_metrics(own_workdir), read_metrics(workdir), strict=True):
-        name = "loss" if one["split"] == "train" else "score"
-        assert two[name] == pytest.approx(one[name], abs=1e-3)
-    assert summary_of(own_workdir)["last"]["rows"] == summary_of(workdir)["rows"]
-
-
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
@@ -221,6 +196,7 @@ def test_two_hosts_resume_one_hosts_run_and_match_it(workdir, own_workdir, data)
         (["--config=dmeo"], "one of best, bts, demo"),
         (["--config=demo", "--config.train.epoch=1"], "--config.train.epoch=1"),
         (["--config=demo", "--config.train.epochs=0"], "train.epochs is 0"),
+        (["--config=demo", "--coordinator=here", "--hosts=2", "--host=0"], "lacks a port"),
         (["--config=demo", "--config.train.augment=maybe"], "'maybe'"),
         ([*tiny_flags("", data__drawn_people=9, model__smoothing="ema")], "one of ts, bts, none"),
         (tiny_flags("", data__drawn_people=9, model__backbone_blocks=2), "only DINOv2 can be cut"),

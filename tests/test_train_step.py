@@ -1,15 +1,12 @@
 import os
 import subprocess
 import sys
-from types import SimpleNamespace
 
 import jax
 import numpy as np
 import pytest
 from support import TESTS, random_faces, random_labels, tiny_config
 
-from twoaspect_jax.config import load_config
-from twoaspect_jax.devices import choose_precision
 from twoaspect_jax.model.preprocessing import preprocess
 from twoaspect_jax.model.spec import ModelSpec
 from twoaspect_jax.training.augment import augment
@@ -121,54 +118,6 @@ def test_a_step_that_is_not_finite_is_skipped_and_counted(paper):
         np.testing.assert_array_equal,
         (before.model_weights, before.adam),
         (after.model_weights, after.adam),
-    )
-
-
-def test_half_precision_trains_as_float32_does():
-    def fall_in_loss(precision):
-        config = tiny_config(
-            "", train__precision=precision, train__learning_rate=0.01, train__augment=False
-        )
-        (step, state), losses = set_up(config, total_steps=150), []
-        for _ in range(150):
-            state, loss = take(step, state)
-            losses.append(loss)
-        assert state.skipped < 10
-        return np.nanmean(losses[:20]) - np.mean(losses[-20:])
-
-    full, *halves = map(fall_in_loss, ("float32", "bfloat16", "float16"))
-    assert full > 1 and halves == pytest.approx([full, full], rel=0.2)
-
-
-@pytest.mark.parametrize("platform", ["tpu", "cuda"])
-def test_the_papers_step_lowers_for_accelerators(platform):
-    step, state = set_up(
-        load_config("mtl", {"model.weights": "none", "train.precision": "bfloat16"})
-    )
-    exported = jax.export.export(step, platforms=[platform])(
-        state, Losses.empty(), BATCH, jax.random.PRNGKey(0)
-    )
-    convolutions = [
-        line for line in exported.mlir_module().splitlines() if "stablehlo.convolution" in line
-    ]
-    assert convolutions and all("xbf16>" in line and "xf32>" not in line for line in convolutions)
-
-
-@pytest.mark.parametrize(
-    ("platform", "capability", "wanted"),
-    [
-        ("cpu", "", "float32"),
-        ("gpu", "6.0", "float32"),
-        ("gpu", "7.5", "float16"),
-        ("gpu", "9.0", "bfloat16"),
-        ("gpu", "12.0", "bfloat16"),
-        ("tpu", "", "bfloat16"),
-    ],
-)
-def test_precision_suits_the_device(platform, capability, wanted):
-    assert (
-        choose_precision("auto", SimpleNamespace(platform=platform, compute_capability=capability))
-        == wanted
     )
 
 

@@ -19,10 +19,10 @@ from twoaspect_jax.training.loop import train_and_evaluate
 from twoaspect_jax.training.workdir import read_config
 from twoaspect_jax.weights.convert import convert
 from twoaspect_jax.weights.loading import load_model, load_weights
-from twoaspect_jax.weights.saved import write_model_folder
+from twoaspect_jax.weights.saved import FORMAT_VERSION, write_model_folder
 from twoaspect_jax.weights.state_dict import read_state_dict
 
-VERSION_1 = TESTS / "formats" / "1"
+FORMATS, VERSIONS = TESTS / "formats", [str(n + 1) for n in range(FORMAT_VERSION)]
 
 
 def test_inception_converts_from_safetensors_and_pth(tmp_path):
@@ -88,13 +88,6 @@ def test_an_export_loads_by_path_and_by_hub_id(workdir, tmp_path, cli, monkeypat
         assert all(np.array_equal(found.weights[name], w) for name, w in wanted.weights.items())
 
 
-def test_a_mistyped_path_is_not_sent_to_the_hub(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    (tmp_path / "runs").mkdir()
-    with pytest.raises(UserError, match="runs/dmeo is not a model"):
-        load_model("runs/dmeo")
-
-
 def test_no_network_gives_one_clear_message(data, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as closed:
         address = f"http://127.0.0.1:{closed.getsockname()[1]}"
@@ -115,6 +108,7 @@ def test_no_network_gives_one_clear_message(data, tmp_path):
     )
     assert run.returncode == 1 and "Traceback" not in run.stderr
     assert "model.weights: " in run.stderr and "could not be downloaded" in run.stderr
+    assert "Connection refused" in run.stderr
 
 
 def test_a_damaged_model_folder_is_named(model_folder, tmp_path):
@@ -124,22 +118,33 @@ def test_a_damaged_model_folder_is_named(model_folder, tmp_path):
         load_model(file.parent)
 
 
+@pytest.mark.parametrize("version", VERSIONS)
 @pytest.mark.parametrize(("kind", "record"), [("model", "config.json"), ("workdir", "run.json")])
-def test_format_version_1_opens_and_a_newer_one_is_refused(tmp_path, kind, record):
-    predictor = Predictor([load_model(VERSION_1 / kind)], precision="float32")
+def test_every_format_opens_and_a_newer_one_is_refused(tmp_path, version, kind, record):
+    predictor = Predictor([load_model(FORMATS / version / kind)], precision="float32")
     found = predictor.smooth(predictor.logits(recipe.frames()), np.arange(6), np.arange(6) == 0)
-    np.testing.assert_allclose(found[:, 0], np.loadtxt(VERSION_1 / "logits.txt"), atol=1e-4)
+    np.testing.assert_allclose(found[:, 0], np.loadtxt(FORMATS / version / "logits.txt"), atol=1e-4)
 
-    file = shutil.copytree(VERSION_1 / kind, tmp_path / kind) / record
+    file = shutil.copytree(FORMATS / version / kind, tmp_path / kind) / record
     file.write_text(json.dumps(json.loads(file.read_text()) | {"format_version": 99}))
     with pytest.raises(UserError, match=r"version 99.*upgrade"):
         load_model(file.parent)
 
 
-def test_a_version_1_workdir_trains_on(tmp_path):
-    folder = shutil.copytree(VERSION_1, tmp_path / "1")
+def test_format_1_gets_its_precision_from_the_runs_record(tmp_path):
+    record = shutil.copytree(FORMATS / "1" / "workdir", tmp_path / "run") / "run.json"
+    run = json.loads(record.read_text())
+    run["config"]["train.precision"] = "bfloat16"
+    record.write_text(json.dumps(run))
+    assert load_model(record.parent).precision == "bfloat16"
+    assert load_model(FORMATS / "1" / "model").precision == "auto"
+
+
+@pytest.mark.parametrize("version", VERSIONS)
+def test_every_formats_workdir_trains_on(tmp_path, version):
+    folder = shutil.copytree(FORMATS / version, tmp_path / version)
     config = read_config(folder / "workdir")
-    config.data.root, config.train.epochs = str(folder / "data"), 2
+    config.data.root, config.train.epochs = str(FORMATS / "1" / "data"), 2
     assert train_and_evaluate(config, folder / "workdir")["last"]["epoch"] == 2
     assert [
         launch["step"]

@@ -25,6 +25,11 @@ def locate(name: str | os.PathLike[str]) -> Path:
     return Path(name).expanduser()
 
 
+def resolved(path: Path) -> Path:
+    """Its own resolve() would take an address for a relative path."""
+    return path if in_bucket(path) else path.resolve()
+
+
 def _bucket_path(address: str) -> Path:
     if not find_spec("gcsfs"):
         raise UserError(f"{address} needs the `gcs` extra; install it and try again.")
@@ -34,12 +39,14 @@ def _bucket_path(address: str) -> Path:
     os.environ.setdefault("EPATH_USE_TF", "0")  # or it would load TensorFlow, where installed
     # Arrays are written by another library, which would leave remembered listings out of date.
     fsspec.config.conf.setdefault("gcs", {})["use_listings_cache"] = False
-    path = epath.Path(address)
+    bucket = address.removeprefix(SCHEME).partition("/")[0]
     try:
-        fsspec.filesystem("gcs").ls(address.removeprefix(SCHEME).partition("/")[0])
+        fsspec.filesystem("gcs").ls(bucket)
+    except FileNotFoundError:
+        raise UserError(f"There is no bucket {SCHEME}{bucket}; check its name.") from None
     except Exception as error:  # the client passes on those of its login and HTTP libraries
         raise UserError(
-            f"The bucket of {address} cannot be read: {one_line(error)}\nCheck its name and your "
+            f"{SCHEME}{bucket} cannot be read: {one_line(error)}\nCheck its name and your "
             "access. Outside Google Cloud, log in with `gcloud auth application-default login`."
         ) from None
-    return cast(Path, path)
+    return cast(Path, epath.Path(address))

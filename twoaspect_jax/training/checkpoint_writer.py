@@ -12,7 +12,7 @@ import orbax.checkpoint as ocp
 from etils import epath
 from orbax.checkpoint import checkpoint_managers as policies
 
-from twoaspect_jax.buckets import in_bucket
+from twoaspect_jax.buckets import in_bucket, resolved
 from twoaspect_jax.errors import UserError, one_line
 from twoaspect_jax.model.network import Weights
 from twoaspect_jax.weights import checkpoints
@@ -52,6 +52,8 @@ def check_storage(workdir: Path) -> None:
         "Give another --workdir. For a mounted bucket, which may not rename folders, give its "
         "address: --workdir=gs://BUCKET/DIR."
     )
+    if in_bucket(workdir):
+        mend = "Check that you may write to the bucket."
     with _explaining(f"{workdir} cannot hold checkpoints", mend):
         try:
             _remove(trial)  # a killed run's
@@ -76,7 +78,7 @@ class _Manager(ocp.CheckpointManager):
             create=False,
             multiprocessing_options=checkpoints.first_host_alone(),
         )
-        folder = (workdir / checkpoints.FOLDER).resolve()
+        folder = resolved(workdir / checkpoints.FOLDER)
         folder.mkdir(parents=True, exist_ok=True)
         super().__init__(folder, options=options, item_handlers=checkpoints.handlers())
 

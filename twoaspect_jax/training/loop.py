@@ -186,5 +186,5 @@ class Run:
     def _save(self, checkpoint: Checkpoint, last: bool) -> None:
         assert self.metrics
         workdir.check_not_taken_over(self.folder, self.record)
-        self.metrics.publish()
+        self.metrics.publish(last)
         self.saver.offer(checkpoint, last)

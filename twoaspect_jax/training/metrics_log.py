@@ -37,15 +37,18 @@ class MetricsLog:
             if value is not None:
                 self._events.add_scalar(f"{split}/{name}", value, step)
 
-    def publish(self) -> None:
+    def publish(self, last: bool) -> None:
         if not in_bucket(self._workdir):
             return
-        self._end_events()  # flushing would leave out those still queued
+        if last:  # until then, the newest events may still be in the writer's queue
+            self._end_events()
+        elif "_events" in vars(self):
+            self._events.flush()
         for file in self._folder.rglob("*"):
             if file.is_file() and self._published.get(file) != file.stat().st_size:
-                copy = self._workdir / file.relative_to(self._folder).as_posix()
-                copy.write_bytes(file.read_bytes())
-                self._published[file] = file.stat().st_size
+                content = file.read_bytes()
+                (self._workdir / file.relative_to(self._folder).as_posix()).write_bytes(content)
+                self._published[file] = len(content)
 
     def close(self) -> None:
         self._end_events()

@@ -4,6 +4,7 @@ import logging
 import math
 from pathlib import Path
 
+from twoaspect_jax.buckets import resolved
 from twoaspect_jax.training.checkpoint_writer import CheckpointWriter
 from twoaspect_jax.weights.checkpoints import Checkpoint, saved_scores
 
@@ -17,7 +18,7 @@ CHECKPOINTS_PER_SAVE = 2  # at most: the latest, and a better one since the last
 
 def default_max_saves(workdir: Path, checkpoint_bytes: int) -> int:
     """0, for no limit, except on Google Drive."""
-    if not DRIVE_FOLDERS.intersection(workdir.resolve().parts):
+    if not DRIVE_FOLDERS.intersection(resolved(workdir).parts):
         return 0
     per_save = CHECKPOINTS_PER_SAVE * checkpoint_bytes
     saves = min(max(int(DRIVE_BYTES / per_save), DRIVE_SAVES[0]), DRIVE_SAVES[-1])

@@ -14,7 +14,7 @@ import jax
 from filelock import FileLock, Timeout
 from ml_collections import ConfigDict
 
-from twoaspect_jax.buckets import in_bucket
+from twoaspect_jax.buckets import in_bucket, resolved
 from twoaspect_jax.config import default_config, flatten
 from twoaspect_jax.errors import UserError
 from twoaspect_jax.files import write_text
@@ -38,7 +38,7 @@ FREE_SETTINGS = {
 def claim(workdir: Path, config: ConfigDict) -> Iterator[None]:
     """Holds the workdir for this run, once it is known to be fit for it."""
     root = Path(config.data.root).expanduser().resolve()
-    if config.data.root and Path(workdir.resolve()).is_relative_to(root):
+    if config.data.root and Path(resolved(workdir)).is_relative_to(root):
         raise UserError(f"{workdir} is inside the data folder; give a --workdir outside {root}.")
     for name in (METRICS, SUMMARY, checkpoints.FOLDER):
         if (workdir / name).exists() and not (workdir / RUN_RECORD).exists():

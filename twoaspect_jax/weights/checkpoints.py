@@ -17,7 +17,7 @@ import numpy as np
 import orbax.checkpoint as ocp
 from absl import flags
 
-from twoaspect_jax.buckets import in_bucket
+from twoaspect_jax.buckets import in_bucket, resolved
 from twoaspect_jax.errors import UserError
 from twoaspect_jax.files import write_text
 from twoaspect_jax.model.network import Weights
@@ -100,7 +100,7 @@ def read_items(
     record, arrays = _record(workdir, step), {}
     for item in items:
         reader = ocp.Checkpointer(handlers()[item], multiprocessing_options=first_host_alone())
-        found = reader.restore((workdir / FOLDER / str(step) / item).resolve())
+        found = reader.restore(resolved(workdir / FOLDER / str(step) / item))
         arrays[item] = rekey(found, "-", "/")
         if checksum(arrays[item]) != record["checksums"][item]:
             raise ValueError("its checksum differs")

@@ -1,0 +1,52 @@
+import re
+import subprocess
+import sys
+
+import pytest
+from gpu import traffic
+from support import TESTS, optional, tiny_flags
+
+PROGRAM = """
+%fused (a: f32[100,8], b: bf16[10]) -> f32[10] {
+  %a = f32[100,8]{1,0} parameter(0)
+  %b = bf16[10]{0} parameter(1)
+  %row = f32[2,8]{1,0} slice(%a), slice={[0:2], [0:8]}
+  ROOT %sum = f32[10]{0} add(%row, %b)
+}
+
+ENTRY %main (x: f32[100,8], y: bf16[10]) -> f32[10] {
+  %x = f32[100,8]{1,0} parameter(0)
+  %y = bf16[10]{0} parameter(1)
+  %loop_fusion.3 = f32[10]{0} fusion(%x, %y), kind=kLoop, calls=%fused
+  %all-reduce-start.1 = (f32[10]{0}, pred[4]{0}) all-reduce-start(%loop_fusion.3, %loop_fusion.3)
+  ROOT %all-reduce-done.1 = f32[10]{0} all-reduce-done(%all-reduce-start.1)
+}
+"""
+
+
+def test_the_counter_reads_slices_and_repeated_operands_once():
+    found = [(k.kind, k.bytes_moved, k.is_collective) for k in traffic.kernels(PROGRAM)]
+    assert found == [("loop_fusion", 40 + 64 + 20, False), ("all-reduce-start", 44 + 40, True)]
+
+
+@pytest.mark.parametrize(("gpu", "half"), [("h100", "bf16"), ("t4", "f16")])
+def test_a_small_model_compiles_for_two_gpus(tmp_path, gpu, half):
+    optional("jax_plugins")  # the cuda extra
+    tool = [sys.executable, TESTS.parent / "tools" / "compile_for_gpu.py"]
+    command = [
+        *tool,
+        gpu,
+        "--devices=2",
+        f"--out={tmp_path}",
+        *tiny_flags("", train__precision="auto"),
+    ]
+    printed = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+
+    in_training, in_inference = map(int, re.findall(r"collectives +(\d+)", printed))
+    assert in_training > 0 and in_inference == 0 and printed.count("; fits in") == 2
+    for name, frames in (("train", 8), ("infer", 16)):  # each device's half
+        lines = (tmp_path / f"{name}.hlo").read_text().splitlines()
+        assert any(f"= ({half}[{frames}," in line and "__cudnn$conv" in line for line in lines)
+        products = [line for line in lines if " dot(" in line or '_target="__cublas' in line]
+        in_float32 = [line for line in products if re.search(r"= \(?f32\[", line)]
+        assert in_float32 and all("highest" in line.lower() for line in in_float32)
