@@ -29,6 +29,16 @@ def test_the_counter_reads_slices_and_repeated_operands_once():
     assert found == [("loop_fusion", 40 + 64 + 20, False), ("all-reduce-start", 44 + 40, True)]
 
 
+def products_of_float32(program):
+    """Judged by their operands, since a product of half ones may add up in float32."""
+    for body in traffic.computations(program).values():
+        shapes = {instruction.name: instruction.shape for instruction in body}
+        for _, _, operation, operands, line in body:
+            is_product = operation == "dot" or '_target="__cublas' in line
+            if is_product and shapes[traffic.NAME.findall(operands)[0]].startswith("f32"):
+                yield line
+
+
 @pytest.mark.parametrize(("gpu", "half"), [("h100", "bf16"), ("t4", "f16")])
 def test_a_small_model_compiles_for_two_gpus(tmp_path, gpu, half):
     optional("jax_plugins")  # the cuda extra
@@ -45,8 +55,7 @@ def test_a_small_model_compiles_for_two_gpus(tmp_path, gpu, half):
     in_training, in_inference = map(int, re.findall(r"collectives +(\d+)", printed))
     assert in_training > 0 and in_inference == 0 and printed.count("; fits in") == 2
     for name, frames in (("train", 8), ("infer", 16)):  # each device's half
-        lines = (tmp_path / f"{name}.hlo").read_text().splitlines()
-        assert any(f"= ({half}[{frames}," in line and "__cudnn$conv" in line for line in lines)
-        products = [line for line in lines if " dot(" in line or '_target="__cublas' in line]
-        in_float32 = [line for line in products if re.search(r"= \(?f32\[", line)]
+        program = (tmp_path / f"{name}.hlo").read_text()
+        assert re.search(rf"= \({half}\[{frames},.*__cudnn\$conv", program)
+        in_float32 = list(products_of_float32(program))
         assert in_float32 and all("highest" in line.lower() for line in in_float32)
