@@ -101,7 +101,8 @@ def test_half_precision_predicts_nearly_as_float32_does():
     full, half = (
         Predictor([model], precision=p).stages(faces)["regions"] for p in ("float32", "bfloat16")
     )
-    assert 0 < np.abs(half - full).max() < 0.03 * np.abs(full).max()
+    error = np.abs(half - full).max() / np.abs(full).max()
+    assert 0 < error < 0.012  # Winograd's tiles would double it
 
 
 @pytest.fixture(scope="module")
