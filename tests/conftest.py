@@ -1,3 +1,4 @@
+import csv
 import os
 import shutil
 from pathlib import Path
@@ -102,3 +103,20 @@ def cli(capsys):
         return status, *capsys.readouterr()
 
     return run
+
+
+@pytest.fixture
+def predict(cli, model_folder, tmp_path):
+    def run(*arguments):
+        status, _, errors = cli("predict", model_folder, *arguments, "--out", tmp_path / "out.csv")
+        with (tmp_path / "out.csv").open(newline="") as file:
+            return status, list(csv.DictReader(file)), errors
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def aligned(model_folder):
+    import twoaspect_jax
+
+    return twoaspect_jax.load(model_folder, aligned=True)

@@ -11,7 +11,8 @@ import numpy as np
 import pytest
 
 from twoaspect_jax.config import load_config
-from twoaspect_jax.data.annotations import HEADER, Rows
+from twoaspect_jax.data.annotations import HEADER, Rows, format_row, read_rows
+from twoaspect_jax.labels import LABEL_NAMES
 from twoaspect_jax.model.layers import random_init
 from twoaspect_jax.model.network import TwoAspect, weights_of
 from twoaspect_jax.model.spec import BACKBONES, ModelSpec
@@ -105,6 +106,15 @@ def make_rows(videos, frames, labels=None):
 def write_lines(path, *lines):
     path.write_text("\n".join([HEADER, *lines]) + "\n", encoding="utf-8")
     return path
+
+
+def relabel(data, keep, split="*"):
+    """Marks every other label in a data folder as missing."""
+    for path in data.glob(f"{split}_set_annotations.txt"):
+        rows = read_rows(path)
+        labels = np.where(np.isin(LABEL_NAMES, keep), rows.labels, np.nan)
+        write_lines(path, *map(",".join, map(format_row, rows.images, labels)))
+    return data
 
 
 @cache

@@ -17,9 +17,11 @@ from twoaspect_jax.labels import LABEL_NAMES
     header=st.sampled_from([[], HEADER.split(","), ["Image", *LABEL_NAMES]]),
     delimiter=st.sampled_from([",", " , ", ";", "\t"]),
     habits=st.sets(st.sampled_from(["7.0", "backslash", "unpadded", "quotes", "trailing", "0,5"])),
+    title=st.sampled_from(["", "Image labels, 1/2/2027; v1.2", "sep=", "Study\n\nRater: A"]),
+    index=st.sampled_from([None, "", "Unnamed: 0"]),
 )
 def test_files_as_people_save_them(
-    tmp_path_factory, seed, newline, mark, header, delimiter, habits
+    tmp_path_factory, seed, newline, mark, header, delimiter, habits, title, index
 ):
     clean = make_rows(["a 1", "a 1", "é_left", "341"], [9, 10, 2, 7], random_labels(4, seed, 0.3))
     table = [header] if header else []
@@ -33,6 +35,11 @@ def test_files_as_people_save_them(
         table.append(
             [f'"{image}"' if "quotes" in habits else image, *values, *[""] * ("trailing" in habits)]
         )
+    if index is not None:
+        firsts = [index] * bool(header) + ["0", "1", "2", "3"]
+        table = [[first, *fields] for first, fields in zip(firsts, table, strict=True)]
+    if title == "sep=" or (title and header):
+        table.insert(0, [title, ""])
     path = tmp_path_factory.mktemp("saved") / "rows.txt"
     path.write_bytes((mark + newline.join(delimiter.join(fields) for fields in table)).encode())
 
@@ -43,6 +50,31 @@ def test_files_as_people_save_them(
         == ["341/7.jpg", "a 1/9.jpg", "a 1/10.jpg", "é_left/2.jpg"]
     )
     np.testing.assert_array_equal(found.labels, wanted.labels)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "v/1.jpg;0,5;-0,25;7,0;1,0" + ";0,0" * 10 + ";1,0",
+        f"Labels, second pass\n{HEADER}\n{GOOD_ROW}",
+        f"sep=;\n{GOOD_ROW.replace(',', ';')}",
+        f",{HEADER}\n0,{GOOD_ROW}",
+        f"{',' * 11}{HEADER}\n{GOOD_ROW}",  # pandas takes what five names leave over for an index
+        f",{','.join(map(str, range(16)))}\n0,{GOOD_ROW}",
+    ],
+)
+def test_files_from_spreadsheets_and_pandas(tmp_path, text):
+    (tmp_path / "rows.csv").write_text(text)
+    rows = read_rows(tmp_path / "rows.csv")
+    assert [format_row(*row) for row in zip(rows.images, rows.labels, strict=True)] == [
+        GOOD_ROW.split(",")
+    ]
+
+
+def test_without_a_header_a_bad_first_line_is_no_title(tmp_path):
+    (tmp_path / "list.txt").write_text("v1.jpg\nv/2.jpg\n")
+    with pytest.raises(UserError, match=r"line 1: 'v1\.jpg' is not an image name"):
+        read_rows(tmp_path / "list.txt", "list")
 
 
 @given(st.text(max_size=200))

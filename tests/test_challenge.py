@@ -7,7 +7,7 @@ from html.parser import HTMLParser
 
 import numpy as np
 import pytest
-from support import tiny_model, write_lines
+from support import GOOD_ROW, tiny_model, write_lines
 
 from twoaspect_jax.data.annotations import HEADER, read_rows
 from twoaspect_jax.scoring import submissions
@@ -68,7 +68,7 @@ def test_submit_uses_the_models_thresholds(data, tmp_path, submit):
 
 
 def test_a_submission_is_whole_or_absent(model_folder, data, tmp_path, submit, monkeypatch):
-    (tmp_path / "out.txt").write_text("the last one")
+    last_one = write_lines(tmp_path / "out.txt", GOOD_ROW).read_text()
     test_list = write_lines(tmp_path / "list.txt", "unknown/1.jpg")
     assert "line 2: no listed image of the video unknown" in submit([model_folder], test_list)[2]
     shutil.copy(data / VALIDATION, test_list)
@@ -78,10 +78,8 @@ def test_a_submission_is_whole_or_absent(model_folder, data, tmp_path, submit, m
         raise OSError("No space left on device")
 
     monkeypatch.setattr(submissions, "format_row", disk_full)
-    assert submit([model_folder], test_list)[0] == 1
-    assert (tmp_path / "out.txt").read_text() == "the last one" and len(
-        list(tmp_path.iterdir())
-    ) == 2
+    assert "No space left" in submit([model_folder], test_list)[2]
+    assert (tmp_path / "out.txt").read_text() == last_one and len(list(tmp_path.iterdir())) == 2
 
 
 def test_the_report_is_self_contained_and_keeps_names_as_text(workdir, own_data, tmp_path, cli):

@@ -1,19 +1,17 @@
 """Videos, photos and folders, through the command and through the Python API."""
 
-import csv
 import shutil
 import struct
 import tracemalloc
 import zlib
-from fractions import Fraction
 from itertools import islice
 
-import av
 import cv2
 import huggingface_hub
 import jax
 import numpy as np
 import pytest
+from footage import assert_same, numbers, read_video, write_video
 from PIL import Image
 from support import random_faces, tiny_model
 
@@ -22,52 +20,17 @@ from twoaspect_jax import UserError
 from twoaspect_jax.data.folder import open_split
 from twoaspect_jax.data.images import read_image
 from twoaspect_jax.inference import detection
-from twoaspect_jax.inference.media import read_video
 from twoaspect_jax.inference.rows import predict_rows
+from twoaspect_jax.inference.video import read_frames
 from twoaspect_jax.weights.saved import write_model_folder
 
 SIDE = 192
 BLANK = np.full((SIDE, SIDE, 3), 230, np.uint8)
 
 
-def write_video(path, frames, times=None, rotation=0):
-    """Lossless, so that a file and its arrays hold the same pixels."""
-    with av.open(str(path), "w", options={"movflags": "faststart"}) as container:
-        stream = container.add_stream("libx264rgb", 30, {"crf": "0", "preset": "ultrafast"})
-        codec = stream.codec_context
-        codec.height, codec.width, codec.pix_fmt = *frames[0].shape[:2], "rgb24"
-        codec.time_base = tick = Fraction(1, 3000)
-        if rotation:
-            stream.set_display_rotation(rotation)
-        for index, pixels in enumerate(frames):
-            frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(pixels), "rgb24")
-            frame.pts, frame.time_base = round((times[index] if times else index / 30) / tick), tick
-            container.mux(stream.encode(frame))
-        container.mux(stream.encode())
-    return path
-
-
-def numbers(frames):
-    faces = [face for frame in frames for face in frame.faces]
-    return np.array(
-        [[f.valence, f.arousal, *f.expressions.values(), *f.aus.values()] for f in faces]
-    )
-
-
-def assert_same(found, wanted):
-    found, wanted = numbers(found), numbers(wanted)
-    assert len(wanted)
-    np.testing.assert_allclose(found, wanted, atol=1e-5)
-
-
 @pytest.fixture(scope="module")
 def model(model_folder, detector):
     return twoaspect_jax.load(model_folder, detector=detector)
-
-
-@pytest.fixture(scope="module")
-def aligned(model_folder):
-    return twoaspect_jax.load(model_folder, aligned=True)
 
 
 @pytest.fixture(scope="module")
@@ -78,19 +41,7 @@ def people(real_faces):
 
 @pytest.fixture(scope="module")
 def footage(real_faces):
-    return [
-        picture.pixels for picture in islice(read_video(real_faces / "videos/one_face.mp4"), 12)
-    ]
-
-
-@pytest.fixture
-def predict(cli, model_folder, tmp_path):
-    def run(*arguments):
-        status, _, errors = cli("predict", model_folder, *arguments, "--out", tmp_path / "out.csv")
-        with (tmp_path / "out.csv").open(newline="") as file:
-            return status, list(csv.DictReader(file)), errors
-
-    return run
+    return [pixels for _, pixels in islice(read_frames(real_faces / "videos/one_face.mp4"), 12)]
 
 
 def test_an_aligned_folder_is_predicted_as_validation_is(data, aligned, predict, tmp_path):
@@ -149,7 +100,7 @@ def test_each_frame_keeps_its_row_and_its_own_time(people, detector, predict, tm
         ("0", True),
         ("", False),
     ]
-    drawn = list(read_video(overlay))
+    drawn = read_video(overlay)[0]
     assert [picture.time for picture in drawn] == pytest.approx(times)
     assert drawn[0].pixels.min() < 30 < drawn[1].pixels.min()
     assert read_image(tmp_path / "p.png")[0].std() > 20

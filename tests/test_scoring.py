@@ -66,6 +66,24 @@ def test_the_interval_resamples_videos_not_rows():
     assert bounds == pytest.approx([score(labels[200:], guesses[200:])["score"], 3])
 
 
+def test_perfect_predictions_have_no_spread_though_resamples_lack_classes():
+    labels, videos = random_labels(160), np.arange(160) // 20
+    labels[:, 2], labels[:, 3], labels[:, 0] = videos, videos == 0, videos == 1
+    bounds = full_score(labels, labels, videos)["interval_95"]
+    assert bounds.pop("score") == pytest.approx([3, 3])
+    assert list(bounds.values()) == [pytest.approx([1, 1])] * 4
+
+
+def test_untrained_outputs_are_null_and_earn_nothing():
+    labels = random_labels(100)
+    guesses = labels.copy()
+    guesses[:, 1:3] = guesses[:, 6:] = np.nan
+    found = full_score(labels, guesses, np.arange(100) // 10)
+    assert found["ccc_arousal"] is found["f1_expression"] is found["f1_by_au"]["AU6"] is None
+    assert (found["ccc_valence"], found["f1_au"], found["score"]) == pytest.approx((1, 0.25, 0.75))
+    json.dumps(found, allow_nan=False)
+
+
 def test_thresholds_are_never_tuned_on_the_rows_that_they_judge():
     rng, labels = np.random.default_rng(0), random_labels(500)
     rows = make_rows([f"v{i // 50}" for i in range(500)], range(500), labels)
@@ -73,7 +91,9 @@ def test_thresholds_are_never_tuned_on_the_rows_that_they_judge():
     outputs[:, 10:] = 0.2 * labels[:, 3:] + rng.uniform(0.01, 0.19, (500, 12))
     tuned = Thresholds.tune(rows, outputs)
     assert tuned.au == [0.2] * 12 == tuned.for_videos(np.array(["unseen"]))[0].tolist()
-    np.testing.assert_array_equal(decide(outputs, rows.videos, [tuned])[:, 3:], labels[:, 3:])
+    np.testing.assert_array_equal(
+        decide(outputs, tuned.for_videos(rows.videos))[:, 3:], labels[:, 3:]
+    )
 
     outputs[:, 10:] = rng.random((500, 12))
     before = Thresholds.tune(rows, outputs).for_videos(rows.videos)

@@ -2,11 +2,16 @@ from functools import cache
 
 import numpy as np
 import pytest
+from footage import assert_same, write_video
 from hypothesis import given
 from hypothesis import strategies as st
-from support import random_faces, tiny_model
+from PIL import Image
+from support import make_rows, random_faces, tiny_model
 
+from twoaspect_jax.data.clips import ClipSampler
+from twoaspect_jax.data.folder import Split
 from twoaspect_jax.inference.predictor import Predictor
+from twoaspect_jax.inference.rows import predict_rows
 from twoaspect_jax.model.network import assemble
 from twoaspect_jax.weights.saved import SavedModel
 
@@ -77,6 +82,36 @@ def test_sparse_and_dense_frames_of_one_video_agree():
     np.testing.assert_allclose(
         at_every_frame[gaps.cumsum() - 1], smooth(logits, gaps, np.arange(30) == 0), atol=1e-5
     )
+
+
+def test_the_initial_state_opens_videos_and_no_other_clip():
+    saved, (logits, gaps, _) = tiny_model(), video(12)
+    starts, opens = np.arange(12) % 4 == 0, np.arange(12) == 4
+    in_training = assemble(saved.spec, saved.weights).smooth(logits[:, 0], gaps, starts, opens)
+    np.testing.assert_allclose(in_training[::8], logits[::8, 0], atol=1e-6)
+    in_use = predictor().smooth(logits, gaps, starts)[:, 0]
+    np.testing.assert_allclose(in_training[4:8], in_use[4:8], atol=1e-6)
+    assert np.abs(in_use[4] - logits[4, 0]).mean() > 0.1
+
+
+def test_only_the_first_row_of_a_longer_video_opens_in_training():
+    videos, frames = ["long"] * 20 + ["photo"] + ["twice"] * 2, [*range(20), 1, 1, 1]
+    sampler = ClipSampler(make_rows(videos, frames), batch_size=23, clip_length=3, seed=0)
+    for plan in map(sampler.batch, range(5)):
+        assert plan.starts.sum() > 7 and list(plan.rows[plan.opens]) == [0]
+        assert plan.starts[plan.opens].all()
+
+
+def test_a_video_of_one_frame_is_a_photo(aligned, tmp_path):
+    (face,), folder = random_faces(1), tmp_path / "video"
+    folder.mkdir()
+    Image.fromarray(face).save(folder / "1.png")
+    photo = list(aligned.predict(folder / "1.png"))
+    assert_same(aligned.predict(folder), photo)
+    assert_same(aligned.predict_frames([face]), photo)
+    assert_same(aligned.predict(write_video(tmp_path / "one.mp4", [face])), photo)
+    split = Split(make_rows(["video"], [1]), np.array([folder / "1.png"]))
+    assert predict_rows(aligned.predictor, split)[0, 0] == pytest.approx(photo[0].faces[0].valence)
 
 
 def test_logits_do_not_depend_on_the_batch_size():

@@ -20,6 +20,7 @@ BATCH = Batch(
     random_labels(16, missing=0.2).astype(np.float32),
     np.ones(16, np.float32),
     np.arange(16) % 6 == 0,  # clips cross the devices' shares
+    np.arange(16) % 12 == 0,
 )
 
 

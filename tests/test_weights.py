@@ -118,6 +118,35 @@ def test_a_damaged_model_folder_is_named(model_folder, tmp_path):
         load_model(file.parent)
 
 
+def test_zeroed_weights_are_refused(model_folder, tmp_path):
+    file = shutil.copytree(model_folder, tmp_path / "model") / "model.safetensors"
+    file.write_bytes(file.read_bytes()[:-99] + bytes(99))
+    with pytest.raises(UserError, match=r"model\.safetensors is damaged: its SHA-256"):
+        load_model(file.parent)
+
+
+def test_any_malformed_description_gets_a_message(model_folder, tmp_path):
+    file = shutil.copytree(model_folder, tmp_path / "model") / "config.json"
+    good = json.loads(file.read_text())
+
+    def spoilt(value):
+        """Copies with one part, at any depth, replaced or left out."""
+        yield from (None, "text", -1.5, [[]], {"?": "?"})
+        if isinstance(value, dict):
+            for key, part in value.items():
+                yield from (value | {key: other} for other in spoilt(part))
+                if key in ("preprocessing", "mean", "sha256", "trained", "format_version"):
+                    yield {name: other for name, other in value.items() if name != key}
+        elif isinstance(value, list) and value and value != good["trained"]:
+            yield from (value[1:], [None, *value[1:]])
+
+    for description in spoilt(good):
+        file.write_text(json.dumps(description))
+        with pytest.raises(UserError):
+            load_model(file.parent)
+            pytest.fail(f"{description} was taken")
+
+
 @pytest.mark.parametrize("version", VERSIONS)
 @pytest.mark.parametrize(("kind", "record"), [("model", "config.json"), ("workdir", "run.json")])
 def test_every_format_opens_and_a_newer_one_is_refused(tmp_path, version, kind, record):

@@ -128,13 +128,12 @@ class Benchmark:
         self.figures["prepare_memory_for_10x_rows"] = whole["peak_memory"] / tenth["peak_memory"]
 
     def video(self) -> None:
-        from benchmarks.ours import paper_config
+        from benchmarks.ours import paper_model
 
-        from twoaspect_jax.training.start import initial_model
         from twoaspect_jax.weights.saved import write_model_folder
 
         backbone, model = self.options.backbone, self.scratch / "model"
-        write_model_folder(initial_model(paper_config(backbone)), model)
+        write_model_folder(paper_model(backbone), model)
         files = model, self.options.video, self.options.detector
         command, bare, stream = self.race(
             {

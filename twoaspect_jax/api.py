@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
-from itertools import chain, groupby
+from itertools import chain, groupby, takewhile
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +19,10 @@ from twoaspect_jax.inference.results import Frame
 from twoaspect_jax.inference.tracking import Tracker
 from twoaspect_jax.labels import FRAME_RATE
 from twoaspect_jax.weights.loading import load_model
+
+
+class UnreadInputs(UserError):
+    """Raised after every frame that could be read."""
 
 
 def load(
@@ -63,15 +67,20 @@ class Model:
         *,
         two_way: bool = True,
         on_read: Callable[[], object] = lambda: None,
+        stopped: Callable[[], bool] = lambda: False,
     ) -> Iterator[Frame]:
+        """Once `stopped` says so, no more is read, and the frames under way are still given."""
         problems: list[str] = []
 
         def pictures(clip: Clip) -> Iterator[Picture]:
             for picture in clip.pictures(problems):
+                if stopped():
+                    return
                 on_read()
                 yield picture
 
-        for photos, run in groupby(clips, lambda clip: clip.is_photo):
+        unread = takewhile(lambda _: not stopped(), clips)
+        for photos, run in groupby(unread, lambda clip: clip.kind == "photo"):
             if photos:
                 photo_pictures = chain.from_iterable(map(pictures, run))
                 yield from pipeline.predict_photos(self.predictor, self._detect, photo_pictures)
@@ -79,7 +88,7 @@ class Model:
                 for clip in run:
                     yield from self._video(pictures(clip), two_way)
         if problems:
-            raise UserError("\n".join(problems))
+            raise UnreadInputs("\n".join(problems))
 
     def predict_image(self, image: np.ndarray) -> Frame:
         """One RGB array, as a photo: nothing is smoothed."""

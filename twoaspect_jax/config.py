@@ -4,7 +4,6 @@ The defaults are the paper's recipe. docs/settings.md explains each setting.
 """
 
 import argparse
-import dataclasses
 import importlib
 import math
 import pkgutil
@@ -21,8 +20,6 @@ SHIPPED = "twoaspect_jax.configs"
 
 
 def default_config() -> ConfigDict:
-    model = dataclasses.asdict(ModelSpec())
-    del model["mean"], model["std"]  # normalisation belongs to the weights
     settings = {
         "seed": 0,
         "data": {
@@ -37,7 +34,7 @@ def default_config() -> ConfigDict:
             "folds": 0,
             "fold": 0,
         },
-        "model": {**model, "weights": "default", "freeze_backbone": False},
+        "model": {**ModelSpec().settings(), "weights": "default", "freeze_backbone": False},
         "loss": {"class_weights": True, "va": 1.0, "expression": 1.0, "au": 1.0},
         "train": {
             "epochs": 100,

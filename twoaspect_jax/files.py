@@ -1,14 +1,21 @@
-"""Where caches live, and how outputs are written without harm to anything else."""
+"""Where caches live, and how a file is written so that it is whole or absent."""
 
+import atexit
 import os
-from collections.abc import Iterable, Iterator
+import re
+import shutil
+import tempfile
+import uuid
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from twoaspect_jax.buckets import in_bucket
-from twoaspect_jax.errors import UserError
+from twoaspect_jax.buckets import in_bucket, resolved
 
 PathLike = str | os.PathLike[str]
+
+PLAIN_PATH = re.compile(r"[\w/ .-]+")
+STREAM_FOLDERS = ("/dev", "/dev/fd", "/proc/self/fd")
 
 
 def cache_folder(kind: str) -> Path:
@@ -18,38 +25,44 @@ def cache_folder(kind: str) -> Path:
     return folder
 
 
+def plain_path(folder: Path) -> Path:
+    """The folder under an absolute name that Orbax and others cannot take for a pattern."""
+    folder = resolved(folder)
+    if in_bucket(folder) or PLAIN_PATH.fullmatch(str(folder)):
+        return folder
+    link = Path(tempfile.mkdtemp(prefix="twoaspect-"), "link")
+    link.symlink_to(folder)
+    atexit.register(shutil.rmtree, link.parent, ignore_errors=True)
+    return link
+
+
+def is_stream(path: Path) -> bool:
+    """Such as a pipe or /dev/stdout, which is written to but never replaced."""
+    return path.exists() and (not path.is_file() or str(path.parent) in STREAM_FOLDERS)
+
+
 @contextmanager
 def whole_or_absent(path: Path) -> Iterator[Path]:
     """Gives a draft to write, which takes the file's place only if the block ends well."""
-    # A bucket shows a file only once it is whole, and /dev/stdout must not be replaced.
-    if in_bucket(path) or (path.exists() and not path.is_file()):
+    if in_bucket(path) or is_stream(path):  # a bucket shows a file only once it is whole
         yield path
         return
+    path = path.resolve()  # a link stays a link
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".draft-{os.getpid()}-{path.name}")
+    draft = path.with_name(f".draft-{uuid.uuid4().hex[:8]}{path.suffix}")
     try:
         yield draft
-        with draft.open("rb") as written:
-            os.fsync(written.fileno())
-        draft.replace(path)
+        put_in_place(draft, path)
     finally:
         draft.unlink(missing_ok=True)
 
 
+def put_in_place(draft: Path, path: Path) -> None:
+    with draft.open("ab") as written:
+        os.fsync(written.fileno())
+    draft.replace(path)
+
+
 def write_text(path: Path, text: str) -> None:
     with whole_or_absent(path) as draft:
-        draft.write_text(text, encoding="utf-8")
-
-
-def protect_inputs(outputs: Iterable[Path | None], inputs: Iterable[Path]) -> None:
-    """Refuses outputs that are inputs, under any name or link, or that are one another."""
-    named = [path for path in outputs if path]
-    if len({path.resolve() for path in named}) < len(named):
-        raise UserError("Two outputs have the same name; give each its own.")
-    existing = [path for path in named if path.exists()]
-    for path in existing:
-        if path.is_dir():
-            raise UserError(f"{path} is a folder; name a file to write.")
-    for source in inputs if existing else ():
-        if source.exists() and any(source.samefile(path) for path in existing):
-            raise UserError(f"{source} is an input and would be overwritten; name another output.")
+        draft.write_bytes(text.encode(errors="backslashreplace"))  # paths need not be UTF-8

@@ -1,5 +1,6 @@
 """The product's side of each race: the code that users run, with random weights."""
 
+import dataclasses
 from pathlib import Path
 
 import jax
@@ -12,13 +13,15 @@ from twoaspect_jax import commands
 from twoaspect_jax.config import load_config
 from twoaspect_jax.data.clips import ClipSampler
 from twoaspect_jax.devices import shardings
-from twoaspect_jax.inference.media import read_video
 from twoaspect_jax.inference.predictor import Predictor
+from twoaspect_jax.inference.video import read_frames
+from twoaspect_jax.labels import LABEL_NAMES
 from twoaspect_jax.training import inputs
 from twoaspect_jax.training.losses import ClassWeights
 from twoaspect_jax.training.start import initial_model
 from twoaspect_jax.training.state import TrainState
 from twoaspect_jax.training.step import Batch, Losses, make_train_step
+from twoaspect_jax.weights.saved import SavedModel
 
 
 def paper_config(backbone: str) -> ConfigDict:
@@ -34,6 +37,11 @@ def random_faces(frames: int) -> np.ndarray:
     return np.random.default_rng(0).integers(0, 256, (frames, 112, 112, 3), np.uint8)
 
 
+def paper_model(backbone: str) -> SavedModel:
+    """Random weights, with every output shown, as a trained model's are."""
+    return dataclasses.replace(initial_model(paper_config(backbone)), trained=LABEL_NAMES)
+
+
 def train(backbone: str, frames: int) -> Job:
     """From 112 px bytes on the device: augmentation, forward, backward and Adam."""
     config, devices = paper_config(backbone), jax.devices()[:1]
@@ -43,7 +51,8 @@ def train(backbone: str, frames: int) -> Job:
     start = jax.tree.map(np.array, (state, Losses.empty(), jax.random.PRNGKey(0)))
     state, losses, key = jax.device_put(start, copied)
     labels = np.random.default_rng(0).integers(0, 2, (frames, 15)).astype(np.float32)
-    timeline = np.ones(frames, np.float32), np.arange(frames) % config.data.clip_length == 0
+    starts = np.arange(frames) % config.data.clip_length == 0
+    timeline = np.ones(frames, np.float32), starts, starts
     batch = jax.device_put(Batch(random_faces(frames), labels, *timeline), by_frame)
 
     def run() -> None:
@@ -55,7 +64,7 @@ def train(backbone: str, frames: int) -> Job:
 
 def infer(backbone: str, frames: int) -> Job:
     """From 112 px bytes on the host to smoothed probabilities on the host."""
-    predictor = Predictor([initial_model(paper_config(backbone))])
+    predictor = Predictor([paper_model(backbone)])
     count = max(frames, 8 * predictor.batch_size)  # a stream of batches, as in every command
     batches = np.split(random_faces(count), count // predictor.batch_size)
 
@@ -84,12 +93,12 @@ def predict_command(model: Path, video: Path, detector: Path) -> Job:
     """The whole command, with only imports and compilation left out."""
     out = model.with_suffix(".csv")
     argv = ["predict", str(model), str(video), "--detector", str(detector), "--out", str(out)]
-    return Job(lambda: commands.main(argv), sum(1 for _ in read_video(video)))
+    return Job(lambda: commands.main(argv), sum(1 for _ in read_frames(video)))
 
 
 def streamed_frame(model: Path, video: Path, detector: Path) -> Job:
     stream, pixels = (
         twoaspect_jax.load(model, detector=detector).stream(),
-        next(read_video(video)).pixels,
+        next(read_frames(video))[1],
     )
     return Job(lambda: stream.push(pixels), 1)

@@ -48,6 +48,7 @@ def _batch(frames: int) -> Batch:
         labels=np.zeros((frames, LABEL_AU.stop), np.float32),
         gaps=np.zeros(frames, np.float32),
         starts=np.zeros(frames, bool),
+        opens=np.zeros(frames, bool),
     )
 
 

@@ -26,6 +26,8 @@ def run(arguments: Namespace) -> None:
     split = open_split(
         arguments.data, "validation", arguments.images, arguments.skip_missing_images
     )
-    predictions = predict_rows(options.load_predictor(arguments), split)
+    predictor = options.load_predictor(arguments)
+    options.name_untrained(predictor)
+    predictions = predict_rows(predictor, split)
     scores = full_score(split.rows.labels, predictions, split.rows.videos)
     print(json.dumps(scores, indent=2) if arguments.json else score_text(scores))

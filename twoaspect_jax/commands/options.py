@@ -1,14 +1,18 @@
 """Arguments that several commands share."""
 
+import logging
 from argparse import ArgumentParser, ArgumentTypeError, BooleanOptionalAction, Namespace
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from twoaspect_jax.labels import name_labels
 from twoaspect_jax.model.spec import PRECISIONS
 
 if TYPE_CHECKING:
     from twoaspect_jax.inference.predictor import Predictor
+
+log = logging.getLogger(__name__)
 
 MODEL_HELP = "a workdir (its best checkpoint), a model folder or a Hugging Face id"
 
@@ -80,6 +84,11 @@ def load_predictor(arguments: Namespace) -> "Predictor":
     use_compilation_cache()
     models = [load_model(model) for model in arguments.models]
     return Predictor(models, arguments.batch_size, arguments.mirror, arguments.precision)
+
+
+def name_untrained(predictor: "Predictor") -> None:
+    if predictor.untrained:
+        log.info("Left empty, as no label trained them: %s.", name_labels(predictor.untrained))
 
 
 def model_files(models: list[str] | list[Path]) -> Iterator[Path]:

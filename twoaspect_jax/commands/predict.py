@@ -1,17 +1,19 @@
 """Predict AUs, expression, valence and arousal for each face in videos, photos and folders."""
 
 from argparse import ArgumentParser, Namespace
-from contextlib import ExitStack
 from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from twoaspect_jax.commands import options
 from twoaspect_jax.errors import UserError
-from twoaspect_jax.files import protect_inputs
+from twoaspect_jax.outputs import check_outputs
+from twoaspect_jax.stopping import Interrupted, stop_requests
 
 if TYPE_CHECKING:
+    from twoaspect_jax.api import Model
     from twoaspect_jax.inference.media import Clip
+    from twoaspect_jax.reports.recording import Output
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -48,48 +50,77 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    from tqdm import tqdm
-
     from twoaspect_jax import api
     from twoaspect_jax.devices import use_compilation_cache
-    from twoaspect_jax.inference.media import count_frames
-    from twoaspect_jax.inference.results import csv_rows, csv_writer
 
     models, clips, problems = _sort_out(arguments)
+    outputs = _outputs(arguments, clips)
     read = chain(options.model_files(models), *(clip.files for clip in clips))
     read = chain(read, map(Path, arguments.inputs), filter(None, [arguments.detector]))
-    protect_inputs([arguments.out, arguments.overlay, arguments.plot], read)
-    drawings = _drawings(arguments, clips)
+    check_outputs([name for output in outputs for name in output.names()], read)
     use_compilation_cache()
     settings = ("aligned", "detector", "detection_size", "batch_size", "mirror", "precision")
     model = api.load(*models, **{name: getattr(arguments, name) for name in settings})
+    options.name_untrained(model.predictor)
+    _record(model, clips, outputs, problems, two_way=not arguments.one_way)
 
-    counts = [count_frames(clip) for clip in clips]
-    with ExitStack() as held:
-        table = held.enter_context(csv_writer(arguments.out))
-        painters = [held.enter_context(drawing) for drawing in drawings]
-        total = sum(filter(None, counts)) if all(counts) else None
-        bar = held.enter_context(tqdm(desc="Predicting", total=total, unit=" frames"))
+
+def _record(
+    model: "Model", clips: list["Clip"], outputs: list["Output"], problems: list[str], two_way: bool
+) -> None:
+    from tqdm import tqdm
+
+    from twoaspect_jax.api import UnreadInputs
+    from twoaspect_jax.reports.recording import Recording
+
+    table, *drawings = recordings = [Recording(output) for output in outputs]
+    counts = [clip.count_frames() for clip in clips]
+    total = sum(filter(None, counts)) if all(counts) else None
+    finished = False
+    with stop_requests() as stop, tqdm(desc="Predicting", total=total, unit=" frames") as bar:
+        frames = model.predict_clips(
+            clips, two_way=two_way, on_read=bar.update, stopped=stop.is_set
+        )
         try:
-            for frame in model.predict_clips(
-                clips, two_way=not arguments.one_way, on_read=bar.update
-            ):
-                table.writerows(csv_rows(frame))
-                for paint in painters:
-                    paint(frame)
+            for frame in frames:
+                table.add(frame)
+                if table.failure:
+                    break
+                for drawing in () if stop.is_set() else drawings:  # they would hold up the rows
+                    drawing.add(frame)
+            else:
+                finished = True
         except UserError as error:
             problems.append(str(error))
-    if problems:
-        raise UserError(
-            "\n".join([*problems, f"The rows that could be made are in {arguments.out}."])
-        )
+            finished = isinstance(error, UnreadInputs)
+        except KeyboardInterrupt:
+            stop.set()
+        finally:
+            finished &= not stop.is_set()
+            written = [recording.end(finished, not problems) for recording in recordings]
+
+    problems += [recording.failure for recording in recordings if recording.failure]
+    if stop.is_set() or problems:
+        for output, file in zip(outputs, written, strict=True):
+            if file:
+                problems.append(f"What could be made is in {file}.")
+            if file != output.path and output.path.is_file():
+                problems.append(f"{output.path} is from an earlier run, and was left as it is.")
+        raise (Interrupted if stop.is_set() else UserError)("\n".join(problems))
 
 
 def _sort_out(arguments: Namespace) -> tuple[list[str], list["Clip"], list[str]]:
     """The models, the clips to predict, and a message for each input that gives none."""
-    from twoaspect_jax.inference.media import find_clips
+    from twoaspect_jax.inference.media import KNOWN_SUFFIXES, find_clips
     from twoaspect_jax.weights.loading import names_a_model
 
+    if Path(arguments.model).suffix.lower() in KNOWN_SUFFIXES and not names_a_model(
+        arguments.model
+    ):
+        raise UserError(
+            f"MODEL is missing: {arguments.model} is a video or photo. "
+            f"Name {options.MODEL_HELP} before the inputs."
+        )
     models, inputs = [arguments.model], list(arguments.inputs)
     while len(inputs) > 1 and names_a_model(inputs[0]):
         models.append(inputs.pop(0))
@@ -104,19 +135,22 @@ def _sort_out(arguments: Namespace) -> tuple[list[str], list["Clip"], list[str]]
     return models, clips, problems
 
 
-def _drawings(arguments: Namespace, clips: list["Clip"]) -> list[Any]:
-    """Context managers, each of which gives a function to call with every frame."""
-    drawings = []
+def _outputs(arguments: Namespace, clips: list["Clip"]) -> list["Output"]:
+    """The table, and then the drawings."""
+    from twoaspect_jax.inference.results import TABLE, csv_file
+    from twoaspect_jax.reports.recording import Output
+
+    outputs = [Output(arguments.out, TABLE, csv_file)]
     if (arguments.overlay or arguments.plot) and len(clips) > 1:
         raise UserError(
             f"--overlay and --plot show one video or photo, and there are {len(clips)}."
         )
     if arguments.overlay:
-        from twoaspect_jax.reports.overlay_file import overlay_file
+        from twoaspect_jax.reports.overlay_file import overlay_output
 
-        drawings.append(overlay_file(arguments.overlay, clips[0]))
+        outputs.append(overlay_output(arguments.overlay, clips[0]))
     if arguments.plot:
-        from twoaspect_jax.reports.timeline_plot import timeline_file
+        from twoaspect_jax.reports.timeline_plot import timeline_output
 
-        drawings.append(timeline_file(arguments.plot))
-    return drawings
+        outputs.append(timeline_output(arguments.plot))
+    return outputs

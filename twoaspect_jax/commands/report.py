@@ -5,7 +5,10 @@ from pathlib import Path
 
 from twoaspect_jax.buckets import locate
 from twoaspect_jax.commands import options
-from twoaspect_jax.files import protect_inputs, write_text
+from twoaspect_jax.files import write_text
+from twoaspect_jax.outputs import Kind, check_outputs
+
+REPORT = Kind.marked("a report", "<title>Two-Aspect report</title>")
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -20,12 +23,11 @@ def run(arguments: Namespace) -> None:
     from twoaspect_jax.reports.page import render_page
     from twoaspect_jax.reports.runs import study_run
 
-    protect_inputs([arguments.out], options.model_files(arguments.workdirs))
+    check_outputs([(arguments.out, REPORT)], options.model_files(arguments.workdirs))
     use_compilation_cache()
     runs = [
         study_run(locate(workdir), arguments.data, arguments.precision)
         for workdir in arguments.workdirs
     ]
-    protect_inputs([arguments.out], [run.rows.path for run in runs])
     write_text(arguments.out, render_page(runs))
     print(f"Wrote {arguments.out}.")

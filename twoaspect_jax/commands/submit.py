@@ -5,7 +5,9 @@ from itertools import chain
 from pathlib import Path
 
 from twoaspect_jax.commands import options
-from twoaspect_jax.files import protect_inputs
+from twoaspect_jax.errors import UserError
+from twoaspect_jax.labels import name_labels
+from twoaspect_jax.outputs import check_outputs
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -23,7 +25,7 @@ def run(arguments: Namespace) -> None:
     from twoaspect_jax.data.annotations import read_rows
     from twoaspect_jax.data.folder import Split, image_folders, locate_images
     from twoaspect_jax.inference.rows import predict_rows
-    from twoaspect_jax.scoring.submissions import nearest_with_image, write_submission
+    from twoaspect_jax.scoring.submissions import SUBMISSION, nearest_with_image, write_submission
 
     rows = read_rows(arguments.list, "list")
     folders = [found for folder in arguments.images for found in (folder, *image_folders(folder))]
@@ -31,12 +33,17 @@ def run(arguments: Namespace) -> None:
     present = paths != ""
     nearest = nearest_with_image(rows, present)
     read = chain([arguments.list], options.model_files(arguments.models), map(Path, paths[present]))
-    protect_inputs([arguments.out], read)
+    check_outputs([(arguments.out, SUBMISSION)], read)
+    predictor = options.load_predictor(arguments)
+    if predictor.untrained:
+        raise UserError(
+            f"A submission needs every task, and no label trained these outputs: "
+            f"{name_labels(predictor.untrained)}. Train on rows that have them, or name a second "
+            "MODEL that was."
+        )
 
     predictions = np.empty(rows.labels.shape)
-    predictions[present] = predict_rows(
-        options.load_predictor(arguments), Split(rows, paths)[present]
-    )
+    predictions[present] = predict_rows(predictor, Split(rows, paths)[present])
     write_submission(arguments.out, rows.images, predictions[nearest])
     print(
         f"Wrote {len(rows):,} rows to {arguments.out}. {(~present).sum():,} had no image and took "

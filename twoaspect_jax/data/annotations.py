@@ -4,9 +4,10 @@ import csv
 import math
 import re
 from array import array
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain, islice
 from pathlib import Path
 from typing import Literal
 
@@ -18,9 +19,13 @@ from twoaspect_jax.labels import AU_NUMBERS, EXPRESSIONS, LABEL_NAMES
 HEADER = "image,valence,arousal,expression,aus"
 MISSING = (-5, -5, *[-1] * (len(LABEL_NAMES) - 2))  # what a file holds in place of each label
 IMAGE_NAME = re.compile(r"(?P<video>.+)/(?P<prefix>[^/]*?)(?P<frame>[0-9]{1,15})(?P<suffix>\.\w+)")
+IMAGE_FIELD = re.compile(r".*[/\\].*[0-9]\.[A-Za-z]\w*")
+INDEX_FIELD = re.compile(r"[0-9]*|index|unnamed: ?[0-9]+", re.IGNORECASE)  # as pandas adds one
+DELIMITERS, SAMPLED_LINES = ",;\t", 50
 EXPRESSION_IDS = frozenset(range(len(EXPRESSIONS)))
 
 Kind = Literal["labels", "predictions", "list"]
+Record = tuple[int, list[str]]  # a line's number and its fields
 
 
 @dataclass(frozen=True)
@@ -73,9 +78,10 @@ def survey_rows(path: Path, kind: Kind = "labels") -> tuple[Rows, list[str]]:
     videos: list[str] = []
     names: dict[str, str] = {}  # one string for each video, not for each row
     problems = []
-    for line, fields in _records(path):
+    for line, fields in _below_title(_records(path)):
         try:
-            if _is_header(fields, kind):
+            if _is_header(fields):
+                _check_header(fields, kind)
                 continue
             name = _parse_image(fields[0])
             labels.extend([math.nan] * len(MISSING) if kind == "list" else _parse(fields[1:], kind))
@@ -97,43 +103,78 @@ def format_row(image: str, labels: np.ndarray) -> list[str]:
     return [image, *(f"{value:.6f}".rstrip("0").rstrip(".") for value in values)]
 
 
-def _records(path: Path) -> Iterator[tuple[int, list[str]]]:
-    """Each line's number and fields, less blank lines and trailing empty fields."""
+def _records(path: Path) -> Iterator[Record]:
     try:
         with path.open(encoding="utf-8-sig", newline="") as file:
-            delimiter = max(",;\t", key=file.read(4096).count)
-            file.seek(0)
-            reader = csv.reader(file, delimiter=delimiter, skipinitialspace=True)
-            for record in reader:
-                fields = [field.strip() for field in record]
-                while fields and not fields[-1]:
-                    fields.pop()
-                if delimiter != ",":  # where a spreadsheet writes 0,25 for 0.25
-                    fields[1:] = [field.replace(",", ".") for field in fields[1:]]
-                if fields:
-                    yield reader.line_num, fields
+            sample = list(islice(file, SAMPLED_LINES))
+            delimiter = max(DELIMITERS, key=lambda delimiter: _fit(sample, delimiter))
+            yield from _split(chain(sample, file), delimiter)
     except UnicodeDecodeError:
         raise UserError(f"{path} is not UTF-8 text; save it as CSV in UTF-8.") from None
     except csv.Error as error:
-        raise UserError(
-            f"{path}, line {reader.line_num}: {error}; look for a stray quote."
-        ) from None
+        raise UserError(f"{path}, {error}; look for a stray quote.") from None
 
 
-def _is_header(fields: list[str], kind: Kind) -> bool:
-    """Columns are read by position, so a header that names another order is an error."""
+def _fit(lines: list[str], delimiter: str) -> tuple[int, int]:
+    """How many lines begin with an image's name if split so, and how many fields there are."""
+    records = [fields for _, fields in _split(lines, delimiter)]
+    named = [fields for fields in records if IMAGE_FIELD.fullmatch(fields[0])]
+    return len(named), sum(map(len, named or records))
+
+
+def _split(lines: Iterable[str], delimiter: str) -> Iterator[Record]:
+    """Less blank lines, Excel's sep= line, index columns and trailing empty fields."""
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+    try:
+        for record in reader:
+            fields = [field.strip() for field in record]
+            while fields and not fields[-1]:
+                fields.pop()
+            first = next((i for i, f in enumerate(fields) if not INDEX_FIELD.fullmatch(f)), 0)
+            if first and (IMAGE_FIELD.fullmatch(fields[first]) or _is_header(fields[first:])):
+                fields = fields[first:]
+            if delimiter != ",":  # where a spreadsheet writes 0,25 for 0.25
+                fields[1:] = [field.replace(",", ".") for field in fields[1:]]
+            if fields and not (reader.line_num == 1 and fields[0].startswith("sep=")):
+                yield reader.line_num, fields
+    except csv.Error as error:
+        raise csv.Error(f"line {reader.line_num}: {error}") from None
+
+
+def _below_title(records: Iterator[Record]) -> Iterator[Record]:
+    """Above a header, lines without an image are a title. Without one, they may be bad rows."""
+    top: list[Record] = []
+    for record in records:
+        _, fields = record
+        if _is_header(fields):
+            top.clear()
+        top.append(record)
+        if IMAGE_FIELD.fullmatch(fields[0]) or len(fields) > len(MISSING):
+            break
+    return chain(top, records)
+
+
+def _is_header(fields: list[str]) -> bool:
     if "/" in fields[0] or "\\" in fields[0]:
         return False
     names = [field.lower() for field in fields]
-    if not (names[0].startswith("image") or "valence" in names):
-        return False
+    return names[0].startswith("image") or "valence" in names or _only_numbers_columns(fields)
+
+
+def _only_numbers_columns(fields: list[str]) -> bool:
+    """As pandas does for a table without names."""
+    return [field for field in fields if field] == [str(n) for n in range(len(MISSING) + 1)]
+
+
+def _check_header(fields: list[str], kind: Kind) -> None:
+    """Columns are read by position, so a header that names another order is an error."""
+    names = [field.lower() for field in fields]
     aus = tuple(int(number) for number in re.findall(r"\d+", " ".join(names[4:])))
     in_order = all(map(str.startswith, names[1:], ("val", "aro", "exp"))) and (
         aus in ((), AU_NUMBERS, tuple(range(12)), tuple(range(1, 13)))
     )
-    if kind != "list" and not in_order:
+    if kind != "list" and not in_order and not _only_numbers_columns(fields):
         raise ValueError(f"the columns must be, in this order: image, {', '.join(LABEL_NAMES)}.")
-    return True
 
 
 def _parse_image(text: str) -> re.Match[str]:

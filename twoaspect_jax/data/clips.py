@@ -17,7 +17,8 @@ from twoaspect_jax.labels import EXPRESSIONS, LABEL_EXPRESSION
 class BatchPlan(NamedTuple):
     rows: np.ndarray
     gaps: np.ndarray
-    starts: np.ndarray
+    starts: np.ndarray  # of clips
+    opens: np.ndarray  # the starts that are also those of a video of several frames
 
 
 class ClipSampler:
@@ -34,6 +35,10 @@ class ClipSampler:
         self.steps_per_pass = -(-len(rows) // batch_size)
         self._order = time_order(rows)
         self._rows = rows[self._order]
+        self._videos = np.split(np.arange(len(rows)), np.flatnonzero(video_starts(self._rows))[1:])
+        self._opens = np.zeros(len(rows), bool)
+        for video in self._videos:
+            self._opens[video[0]] = self._rows.keys[video[0]] != self._rows.keys[video[-1]]
         self._rarity = _rarity(self._rows.labels[:, LABEL_EXPRESSION], balance) if balance else None
         self._plan = lru_cache(2)(self._plan_pass)
 
@@ -42,17 +47,21 @@ class ClipSampler:
         places, starts = self._plan(number)
         chosen = (index * self.batch_size + np.arange(self.batch_size)) % len(places)
         places, starts = places[chosen], starts[chosen]
-        starts[0] = True  # a clip that crosses into this batch opens again
-        return BatchPlan(self._order[places], frame_gaps(self._rows.frames[places]), starts)
+        starts[0] = True  # a clip that crosses into this batch starts again
+        gaps = frame_gaps(self._rows.frames[places])
+        return BatchPlan(self._order[places], gaps, starts, self._opens[places])
+
+    def exposure(self) -> np.ndarray:
+        """How often a pass is expected to show each row, with mean 1."""
+        shown = np.ones(len(self._rows))
+        if self._rarity is not None:
+            for clip in self._cut(np.random.default_rng(self.seed)):
+                shown[self._order[clip]] = self._rarity[clip].mean()
+        return shown
 
     def _plan_pass(self, number: int) -> tuple[np.ndarray, np.ndarray]:
         rng = np.random.default_rng((self.seed, number))
-        everything = np.arange(len(self._rows))
-        clips = []
-        for video in np.split(everything, np.flatnonzero(video_starts(self._rows))[1:]):
-            first_cut = rng.integers(1, self.clip_length + 1)
-            fits = len(video) <= self.clip_length
-            clips += np.split(video, [] if fits else range(first_cut, len(video), self.clip_length))
+        clips = self._cut(rng)
         if self._rarity is None:
             chosen = rng.permutation(len(clips))
         else:
@@ -60,6 +69,14 @@ class ClipSampler:
             chosen = rng.choice(len(clips), 2 * len(clips), p=odds / odds.sum())  # more than enough
         places = np.concatenate([clips[i] for i in chosen])
         return places, np.concatenate([clips[i] == clips[i][0] for i in chosen])
+
+    def _cut(self, rng: np.random.Generator) -> list[np.ndarray]:
+        clips = []
+        for video in self._videos:
+            first_cut = rng.integers(1, self.clip_length + 1)
+            fits = len(video) <= self.clip_length
+            clips += np.split(video, [] if fits else range(first_cut, len(video), self.clip_length))
+        return clips
 
 
 def _rarity(expressions: np.ndarray, balance: float) -> np.ndarray:

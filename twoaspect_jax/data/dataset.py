@@ -23,7 +23,7 @@ from twoaspect_jax.data.folder import Split
 from twoaspect_jax.data.images import as_face, decode, read_image
 from twoaspect_jax.data.timeline import Timeline
 from twoaspect_jax.errors import UserError, abridge, one_line
-from twoaspect_jax.files import cache_folder
+from twoaspect_jax.files import cache_folder, plain_path
 from twoaspect_jax.labels import FACE_SIZE
 from twoaspect_jax.prefetch import prefetch
 
@@ -87,7 +87,7 @@ class AlignedFaces(tfds.core.ShardBasedBuilder):
                 self._problems.append(f"{self._split.rows.place(row)}: {error}")
                 faces.append(b"")
                 continue
-            if (face := as_face(pixels)) is not pixels:
+            if (face := as_face(pixels)) is not pixels or data is None:
                 data = cv2.imencode(".png", face[..., ::-1])[1].tobytes()
             faces.append(data)
         return faces
@@ -133,7 +133,7 @@ def prepare(split: Split) -> PreparedSplit:
     timeline = Timeline.of(split.rows)
     distinct = split[timeline.source]
     source_name = hashlib.sha256(os.fsencode(split.rows.path.resolve())).hexdigest()[:16]
-    home = cache_folder("data") / source_name
+    home = plain_path(cache_folder("data")) / source_name
     folder = home / _fingerprint(distinct)
     home.mkdir(exist_ok=True)
     with FileLock(folder.with_suffix(".lock")):  # of hosts with the same files, one does the work

@@ -62,6 +62,12 @@ def missing_images(rows: Rows, paths: np.ndarray) -> list[str]:
     return [f"{rows.place(i)}: {rows.images[i]} is missing." for i in np.flatnonzero(paths == "")]
 
 
+def videos_in_both(training: Rows, validation: Rows) -> list[str]:
+    """A message for each: a score on a video that was trained on would flatter the model."""
+    shared = sorted(set(training.videos) & set(validation.videos))
+    return [f"Video {video} is in both splits; keep it in one." for video in shared]
+
+
 @dataclass(frozen=True)
 class Split:
     """Rows, and the image file of each."""

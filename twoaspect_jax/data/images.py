@@ -2,16 +2,30 @@
 
 import io
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import cv2
 import numpy as np
-from PIL import Image
+import pillow_heif
+from PIL import Image, ImageOps, ImageSequence
 
-from twoaspect_jax.errors import UserError
+from twoaspect_jax.errors import UserError, one_line
 from twoaspect_jax.labels import FACE_SIZE
 
-IMAGE_SUFFIXES = frozenset({".bmp", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp"})
+pillow_heif.register_heif_opener()
+
+IMAGE_SUFFIXES = {
+    *(".apng", ".avif", ".bmp", ".dib", ".heic", ".heif", ".hif", ".j2k"),
+    *(".jfif", ".jp2", ".jpe", ".jpeg", ".jpg", ".mpo", ".pbm", ".pgm"),
+    *(".png", ".pnm", ".ppm", ".tga", ".tif", ".tiff", ".webp"),
+}
+# Not JPEG or HEIF: their further pictures are depth maps and previews.
+MAY_BE_ANIMATED = frozenset({".apng", ".avif", ".png", ".tif", ".tiff", ".webp"})
+# Pillow's names. It knows more, but some of those would run another program.
+OPENCV_FORMATS = ("JPEG", "PNG", "BMP", "JPEG2000", "PPM", "TIFF", "WEBP")
+FORMATS = (*OPENCV_FORMATS, "AVIF", "DIB", "GIF", "HEIF", "TGA")
 MAX_PIXELS = 150_000_000  # an 8K frame has 33 million
 TOO_LARGE = f"is over the limit of {MAX_PIXELS // 10**6} megapixels; shrink it first."
 
@@ -26,23 +40,60 @@ def decode(data: bytes) -> np.ndarray:
     return cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_COLOR_RGB)
 
 
-def read_image(path: Path) -> tuple[np.ndarray, bytes]:
-    """The pixels, and the bytes that they came from."""
+def read_image(path: Path) -> tuple[np.ndarray, bytes | None]:
+    """The pixels, and the bytes that they came from if `decode` takes those."""
+    with _opened(path) as (image, data):
+        if image.format not in (*OPENCV_FORMATS, "MPO"):  # a JPEG with previews
+            return _pixels(image), None
+    pixels = decode(data)
+    if pixels is None:
+        raise UserError(f"{path} is damaged or cut short; replace it.")
+    return pixels, data
+
+
+def is_animation(path: Path) -> bool:
+    """Or a TIFF of several pages. Whatever is wrong with a file is told when it is read."""
+    if path.suffix.lower() in MAY_BE_ANIMATED:
+        with suppress(Exception), Image.open(path, formats=FORMATS) as image:
+            return image.format not in ("HEIF", "MPO") and getattr(image, "is_animated", False)
+    return False
+
+
+def read_animation(path: Path) -> Iterator[tuple[float | None, np.ndarray]]:
+    """Each frame's time in seconds, or None for a page, and its pixels."""
+    with _opened(path) as (image, _):
+        milliseconds = 0.0
+        for frame in ImageSequence.Iterator(image):
+            check_size(path, *frame.size)
+            pixels, duration = _pixels(frame), frame.info.get("duration")
+            yield None if duration is None else milliseconds / 1000, pixels
+            milliseconds += duration or 0
+
+
+def _pixels(image: Image.Image) -> np.ndarray:
+    upright = ImageOps.exif_transpose(image)
+    deep = upright.mode.startswith("I;16")  # Pillow would clip these at 255
+    return as_rgb(np.asarray(upright, np.uint16) if deep else np.asarray(upright.convert("RGB")))
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[tuple[Image.Image, bytes]]:
+    """Its size is checked from the header, before anything is decoded."""
     try:
         data = path.read_bytes()
-        with Image.open(io.BytesIO(data)) as header:  # learns the size without decoding
-            check_size(path, *header.size)
+    except OSError as error:
+        raise UserError(f"{path} cannot be read: {error.strerror}.") from None
+    try:
+        with Image.open(io.BytesIO(data), formats=FORMATS) as image:
+            check_size(path, *image.size)
+            yield image, data
     except Image.DecompressionBombError:
         raise UserError(f"{path} {TOO_LARGE}") from None
     except Image.UnidentifiedImageError:
         cause = "is not an image, or its header is damaged" if data else "is empty"
         raise UserError(f"{path} {cause}; replace it.") from None
-    except OSError as error:
-        raise UserError(f"{path} cannot be read: {error.strerror or error}.") from None
-    pixels = decode(data)
-    if pixels is None:
-        raise UserError(f"{path} is damaged or cut short; replace it.")
-    return pixels, data
+    except (EOFError, OSError, RuntimeError, SyntaxError, ValueError) as error:  # by format
+        raise UserError(f"{path} is damaged or cut short: {one_line(error)}; replace it.") from None
 
 
 def as_rgb(image: np.ndarray) -> np.ndarray:

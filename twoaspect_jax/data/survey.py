@@ -14,6 +14,7 @@ from twoaspect_jax.data.folder import (
     image_folders,
     locate_images,
     missing_images,
+    videos_in_both,
 )
 from twoaspect_jax.data.images import read_image
 from twoaspect_jax.errors import UserError
@@ -22,7 +23,7 @@ from twoaspect_jax.labels import AUS, EXPRESSIONS, LABEL_AU, LABEL_EXPRESSION, L
 
 def survey(root: Path, more_folders: Sequence[Path] = ()) -> dict[str, Any]:
     """Counts by split under "splits", and a message for each fault under "problems"."""
-    splits, problems, videos = {}, [], []
+    splits, problems, read = {}, [], []
     for name in ANNOTATION_FILES:
         try:
             rows, bad_rows = survey_rows(annotation_file(root, name))
@@ -32,15 +33,14 @@ def survey(root: Path, more_folders: Sequence[Path] = ()) -> dict[str, Any]:
         paths = locate_images(rows, [*more_folders, *image_folders(root)])
         missing, unreadable = missing_images(rows, paths), _unreadable_images(rows, paths)
         problems += bad_rows + missing + unreadable
-        videos.append(set(rows.videos))
+        read.append(rows)
         splits[name] = _counts(rows) | {
             "unreadable rows": len(bad_rows),
             "missing images": len(missing),
             "unreadable images": len(unreadable),
         }
-    if len(videos) == len(ANNOTATION_FILES):
-        shared = sorted(set.intersection(*videos))
-        problems += [f"Video {video} is in both splits; keep it in one." for video in shared]
+    if len(read) == len(ANNOTATION_FILES):
+        problems += videos_in_both(*read)
     return {"splits": splits, "problems": list(dict.fromkeys(problems))}
 
 

@@ -37,7 +37,8 @@ class Detection:
 
 def whole_picture(pixels: np.ndarray) -> list[Detection]:
     """In place of a detector, for pictures that are aligned crops already."""
-    return [Detection((0, 0, pixels.shape[1], pixels.shape[0]), as_face(pixels))]
+    crop = as_face(pixels).copy()  # it waits for a batch, and a camera may reuse its buffer
+    return [Detection((0, 0, pixels.shape[1], pixels.shape[0]), crop)]
 
 
 def default_detector() -> Path:

@@ -1,33 +1,40 @@
 """Videos, photos and folders as sequences of upright RGB pictures."""
 
+import logging
 import re
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
-from fractions import Fraction
 from itertools import groupby
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-import av
+import cv2
 import numpy as np
 
-from twoaspect_jax.data.images import IMAGE_SUFFIXES, MAX_PIXELS, check_size, read_image
+from twoaspect_jax.data import images
+from twoaspect_jax.data.images import IMAGE_SUFFIXES
 from twoaspect_jax.errors import UserError
+from twoaspect_jax.inference import video
 from twoaspect_jax.labels import FRAME_RATE
 
-VIDEO_SUFFIXES = frozenset(
-    {".3gp", ".avi", ".flv", ".gif", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".mts"}
-    | {".ogv", ".ts", ".webm", ".wmv"}
-)
-STATES_ITS_LENGTH = ("mov", "matroska", "avi")  # other containers' lengths are guesses
-LENGTH_SLACK = 0.5  # seconds
+log = logging.getLogger(__name__)
+
+VIDEO_SUFFIXES = {
+    *(".3g2", ".3gp", ".asf", ".avi", ".divx", ".dv", ".f4v", ".flv", ".gif", ".h264"),
+    *(".h265", ".hevc", ".m2t", ".m2ts", ".m2v", ".m4v", ".mjpeg", ".mjpg", ".mkv", ".mod"),
+    *(".mov", ".mp4", ".mpe", ".mpeg", ".mpg", ".mts", ".mxf", ".nut", ".ogv", ".qt"),
+    *(".rm", ".rmvb", ".tod", ".ts", ".vob", ".webm", ".wmv", ".y4m"),
+}
+KNOWN_SUFFIXES = IMAGE_SUFFIXES | VIDEO_SUFFIXES
+NAMED_OF_A_KIND = 5  # files that are left out for one reason; the rest are counted
 
 
 @dataclass(frozen=True)
 class Picture:
     source: str
     index: int
-    time: float | None  # seconds; None for an image file
+    time: float | None  # seconds; None for a still image
     pixels: np.ndarray
 
     @property
@@ -38,52 +45,100 @@ class Picture:
 
 @dataclass(frozen=True)
 class Clip:
-    """Pictures that are smoothed together: a video, a folder of crops, or a lone photo."""
+    """Pictures that are smoothed together, or a lone photo."""
 
+    kind: Literal["video", "animation", "crops", "photo"]
     files: tuple[Path, ...]
-    numbers: tuple[int, ...] = ()  # the frame number of each crop in a folder
+    numbers: tuple[int, ...] = (0,)  # each file's first frame
 
-    @property
-    def is_video(self) -> bool:
-        return self.files[0].suffix.lower() in VIDEO_SUFFIXES
-
-    @property
-    def is_photo(self) -> bool:
-        return not self.numbers and not self.is_video
+    @classmethod
+    def of(cls, file: Path) -> "Clip":
+        if file.suffix.lower() in VIDEO_SUFFIXES:
+            return cls("video", (file,))
+        return cls("animation" if images.is_animation(file) else "photo", (file,))
 
     def pictures(self, problems: list[str]) -> Iterator[Picture]:
-        """A file that is damaged adds to `problems`, and what could be read is still given."""
-        for number, file in zip(self.numbers or (0,), self.files, strict=True):
+        """A file that fails adds to `problems`, and what could be read is still given."""
+        for number, file in zip(self.numbers, self.files, strict=True):
             try:
-                if self.is_video:
-                    yield from read_video(file)
-                else:
-                    yield Picture(str(file), number, None, read_image(file)[0])
+                for index, (time, pixels) in enumerate(self._read(file), number):
+                    yield Picture(str(file), index, time, pixels)
             except UserError as error:
                 problems.append(str(error))
+            except (MemoryError, cv2.error) as error:
+                if isinstance(error, cv2.error) and error.code != cv2.Error.StsNoMem:
+                    raise
+                problems.append(f"{file} is too large for this machine's memory; shrink it first.")
+
+    def count_frames(self) -> int | None:
+        """For a progress bar; None where the file does not say."""
+        if self.kind == "video":
+            return video.count_frames(self.files[0])
+        return None if self.kind == "animation" else len(self.files)
+
+    def _read(self, file: Path) -> Iterator[tuple[float | None, np.ndarray]]:
+        if self.kind == "video":
+            yield from video.read_frames(file)
+        elif self.kind == "animation":
+            yield from images.read_animation(file)
+        else:
+            yield None, images.read_image(file)[0]
 
 
 def find_clips(source: Path, aligned: bool) -> list[Clip]:
-    """A folder is searched through. With `aligned`, each folder's images are one sequence."""
-    known = IMAGE_SUFFIXES | VIDEO_SUFFIXES
+    """A folder is searched through. With `aligned`, each folder's photos are one sequence."""
     if not source.exists():
         raise UserError(f"{source} does not exist.")
     if not source.is_dir():
-        if source.suffix.lower() not in known:
-            raise UserError(f"{source} is not a video or photo; use {' '.join(sorted(known))}.")
-        return [Clip((source,))]
-    files = [
-        file
-        for file in source.rglob("*")
-        if file.suffix.lower() in known and file.is_file() and not file.name.startswith(".")
-    ]
-    if not files:
+        if source.suffix.lower() not in KNOWN_SUFFIXES:
+            known = " ".join(sorted(KNOWN_SUFFIXES))
+            raise UserError(f"{source} is not a video or photo; use {known}.")
+        return [Clip.of(source)]
+    clips = [Clip.of(file) for file in _search(source)]
+    if not clips:
         raise UserError(f"{source} holds no video or photo.")
-    files.sort(key=lambda file: (_natural(str(file.parent)), str(file.parent), _natural(file.name)))
-    crops = [file for file in files if aligned and file.suffix.lower() in IMAGE_SUFFIXES]
+    if not aligned:
+        return clips
+    crops = [clip.files[0] for clip in clips if clip.kind == "photo"]
     sequences = [_sequence(tuple(group)) for _, group in groupby(crops, lambda file: file.parent)]
-    in_sequence = set(crops)
-    return sequences + [Clip((file,)) for file in files if file not in in_sequence]
+    return sequences + [clip for clip in clips if clip.kind != "photo"]
+
+
+def _search(root: Path) -> list[Path]:
+    """Its videos and photos, through links too. Whatever else it holds is named in the log."""
+    files: list[Path] = []
+    left_out: dict[str, list[Path]] = defaultdict(list)
+    folders, seen = [root], set[Path]()
+    while folders:
+        # Links wait, so that a folder which is reached both ways goes by its own name.
+        folder = folders.pop(next((i for i, f in enumerate(folders) if not f.is_symlink()), 0))
+        if folder.resolve() in seen:
+            left_out["a link to a folder that is already read"].append(folder)
+            continue
+        seen.add(folder.resolve())
+        try:
+            entries = sorted(folder.iterdir())
+        except OSError as error:
+            left_out[str(error.strerror).lower()].append(folder)
+            continue
+        for entry in entries:
+            if entry.name.startswith("."):
+                left_out["hidden"].append(entry)
+            elif entry.is_dir():
+                folders.append(entry)
+            elif entry.suffix.lower() not in KNOWN_SUFFIXES:
+                left_out[f"{entry.suffix.lower() or 'no ending'}: not a video or photo"].append(
+                    entry
+                )
+            elif entry.is_file():
+                files.append(entry)
+            else:
+                left_out["a broken link, or not a file"].append(entry)
+    for reason, paths in left_out.items():
+        more = len(paths) - NAMED_OF_A_KIND
+        names = ", ".join(map(str, paths[:NAMED_OF_A_KIND])) + f" and {more:,} more" * (more > 0)
+        log.warning("Left out (%s): %s", reason, names)
+    return sorted(files, key=lambda f: (_natural(str(f.parent)), str(f.parent), _natural(f.name)))
 
 
 def _natural(name: str) -> list[Any]:
@@ -95,67 +150,4 @@ def _sequence(files: tuple[Path, ...]) -> Clip:
     """Frames take the last number in their names if those rise, and are counted if not."""
     numbers = [int(found[-1]) for file in files if (found := re.findall(r"[0-9]+", file.stem))]
     rising = len(numbers) == len(files) and numbers == sorted(set(numbers))
-    return Clip(files, tuple(numbers if rising else range(len(files))))
-
-
-def _open(path: Path) -> Any:
-    # A playlist in disguise must not reach the network, nor a huge frame be decoded while probing.
-    options = {"protocol_whitelist": "file", "max_pixels": str(MAX_PIXELS)}
-    return av.open(str(path.resolve()), options=options)
-
-
-def read_video(path: Path) -> Iterator[Picture]:
-    count = 0
-    try:
-        with _open(path) as container:
-            if not container.streams.video:
-                raise UserError(f"{path} has no video track.")
-            stream = container.streams.video[0]
-            check_size(path, stream.codec_context.width, stream.codec_context.height)
-            start = (container.start_time or 0) / av.time_base
-            stretch = stream.sample_aspect_ratio or Fraction(1)  # some cameras' pixels are oblong
-            for frame in _decode(container, stream):
-                check_size(path, round(frame.width * stretch), frame.height)
-                pixels = frame.to_ndarray(width=round(frame.width * stretch), format="rgb24")
-                upright = np.ascontiguousarray(np.rot90(pixels, round(frame.rotation / 90)))
-                time = (
-                    count / (stream.guessed_rate or FRAME_RATE) if frame.pts is None else frame.time
-                )
-                yield Picture(str(path), count, max(float(time) - start, 0), upright)
-                count += 1
-    except (av.FFmpegError, EOFError) as error:
-        where = f"after {count} frames" if count else "and has no readable frame"
-        cause = getattr(error, "strerror", None) or error
-        raise UserError(f"{path} is damaged or cut short {where}: {cause}.") from None
-    if not count:
-        raise UserError(f"{path} has no readable frame.")
-
-
-def _decode(container: Any, stream: Any) -> Iterator[Any]:
-    """FFmpeg ends a truncated file quietly, and paints over damage; both are errors here."""
-    end, damaged = 0.0, False
-    for packet in container.demux():
-        if packet.pts is not None or packet.dts is not None:
-            stamp = packet.dts if packet.pts is None else packet.pts
-            end = max(end, float((stamp + (packet.duration or 0)) * packet.time_base))
-        if packet.stream is stream:
-            for frame in packet.decode():
-                damaged |= frame.is_corrupt
-                yield frame
-            damaged |= packet.is_corrupt
-    if damaged:
-        raise EOFError("some frames could be only partly decoded")
-    length = (container.duration or 0) / av.time_base
-    if container.format.name.startswith(STATES_ITS_LENGTH) and end < length - LENGTH_SLACK:
-        raise EOFError(f"it ends at {end:.1f} s of {length:.1f}")
-
-
-def count_frames(clip: Clip) -> int | None:
-    """For a progress bar; None where a video does not say."""
-    if not clip.is_video:
-        return len(clip.files)
-    try:
-        with _open(clip.files[0]) as container:
-            return container.streams.video[0].frames or None
-    except (av.FFmpegError, IndexError):
-        return None
+    return Clip("crops", files, tuple(numbers if rising else range(len(files))))

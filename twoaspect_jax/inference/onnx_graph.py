@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from twoaspect_jax.errors import UserError
-from twoaspect_jax.inference.predictor import face_logits, to_outputs
+from twoaspect_jax.inference.predictor import face_logits, output_shares, to_outputs
 from twoaspect_jax.labels import FACE_SIZE, OUTPUTS
 from twoaspect_jax.model.layers import fold_batch_norm
 from twoaspect_jax.model.network import assemble
@@ -24,8 +24,8 @@ def onnx_graph(saved: SavedModel) -> bytes:
 
     def step(faces: Array, state: Array, gaps: Array, starts: Array) -> tuple[Array, Array]:
         logits = face_logits(model, faces, jnp.float32, saved.mirror)
-        state = advance(state, *model.recurrence(logits, gaps, starts))
-        return to_outputs(state), state
+        state = advance(state, *model.recurrence(logits, gaps, starts, opens=starts))
+        return to_outputs(state) * output_shares([saved]), state
 
     inputs = {
         "faces": jax.ShapeDtypeStruct(("N", FACE_SIZE, FACE_SIZE, 3), jnp.uint8),

@@ -3,7 +3,7 @@
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, islice
 
 import numpy as np
 
@@ -13,7 +13,6 @@ from twoaspect_jax.inference.predictor import Predictor
 from twoaspect_jax.inference.results import Face, Frame
 from twoaspect_jax.inference.tracking import Sighting, Tracker
 from twoaspect_jax.labels import FACE_SIZE
-from twoaspect_jax.scoring.thresholds import au_limits
 
 Detector = Callable[[np.ndarray], list[Detection]]
 
@@ -118,7 +117,7 @@ def _write_back(rows: list[np.ndarray], smoothed: np.ndarray) -> None:
 
 def to_frame(predictor: Predictor, observed: Observed) -> Frame:
     assert observed.logits is not None
-    limits = au_limits(predictor.thresholds)
+    limits = predictor.au_limits()
     pairs = zip(observed.sightings, predictor.outputs(observed.logits), strict=True)
     faces = [Face.from_outputs(seen.face, seen.box, outputs, limits) for seen, outputs in pairs]
     return Frame(
@@ -143,9 +142,11 @@ def predict_video(
     two_way: bool,
 ) -> Iterator[Frame]:
     """Frames come as they are ready, or all at the end where smoothing also runs backwards."""
-    groups = with_logits(predictor, (observe(picture, detect, tracker) for picture in pictures))
+    observations = (observe(picture, detect, tracker) for picture in pictures)
+    opening = list(islice(observations, 2))
+    groups = with_logits(predictor, chain(opening, observations))
     smoother, smooth = FaceSmoother(predictor), FaceSmoother.go_on
-    if two_way and predictor.two_way:
+    if len(opening) < 2 or (two_way and predictor.two_way):  # a lone frame is left as it is
         groups, smooth = iter([list(chain.from_iterable(groups))]), FaceSmoother.whole
     for group in groups:
         smooth(smoother, group)

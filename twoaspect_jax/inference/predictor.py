@@ -15,7 +15,8 @@ import numpy as np
 from jax import Array
 
 from twoaspect_jax.devices import choose_precision, explain_out_of_memory, shardings
-from twoaspect_jax.labels import AU, EXPRESSION, OUTPUTS, VA
+from twoaspect_jax.errors import UserError
+from twoaspect_jax.labels import AU, EXPRESSION, LABEL_NAMES, OUTPUT_LABELS, OUTPUTS, VA
 from twoaspect_jax.model.layers import fold_batch_norm
 from twoaspect_jax.model.network import TwoAspect, Weights, assemble
 from twoaspect_jax.model.preprocessing import preprocess
@@ -27,6 +28,10 @@ from twoaspect_jax.weights.saved import SavedModel
 CPU_BATCH = 4  # frames a device: a CPU is fastest while its cache holds them
 ACCELERATOR_BATCH = 256
 SMOOTHING_CHUNK = 256  # one compiled length serves every video
+
+
+class NotFinite(UserError):
+    pass
 
 
 class Predictor:
@@ -41,7 +46,8 @@ class Predictor:
         devices = jax.local_devices()
         self.batch_size = choose_batch_size(batch_size, devices)
         self.models = list(models)
-        self.thresholds = [model.thresholds for model in models]
+        self.untrained = [n for n in LABEL_NAMES if all(n not in m.trained for m in models)]
+        self._shares = output_shares(models)
         self.two_way = any(model.spec.smoothing == "bts" for model in models)
         self._mirror = [model.mirror if mirror is None else mirror for model in models]
         self.dtypes = [choose_precision(precision or m.precision, devices[0]) for m in models]
@@ -113,11 +119,33 @@ class Predictor:
             backward = self.smooth_one_way(logits[::-1], *timeline, backward=True)[::-1]
             both = [model.spec.smoothing == "bts" for model in self.models]
             smoothed[:, both] = (smoothed[:, both] + backward[:, both]) / 2
+        alone = starts & np.append(starts[1:], True)  # a video of one frame is a photo
+        smoothed[alone] = logits[alone]
         return smoothed
 
     def outputs(self, logits: np.ndarray) -> np.ndarray:
-        """[frames, 22]: valence, arousal and probabilities, averaged over the models."""
-        return to_outputs(logits, np).mean(axis=1)
+        """[frames, 22]: valence, arousal and probabilities; NaN where no model was trained.
+
+        Every result passes through here.
+        """
+        if not np.isfinite(logits).all():
+            raise NotFinite(
+                "The model's outputs are not finite. If it runs in float16, give --precision "
+                "float32; otherwise its weights are damaged, or its training diverged."
+            )
+        return (to_outputs(logits, np) * self._shares).sum(axis=1)
+
+    def au_limits(self, videos: np.ndarray | None = None) -> np.ndarray:
+        """The mean thresholds: [rows, 12] for a data set's videos, or [12] for new faces."""
+        thresholds = [model.thresholds for model in self.models]
+        limits = [np.array(t.au) if videos is None else t.for_videos(videos) for t in thresholds]
+        return (np.stack(limits, axis=-2) * self._shares[:, AU]).sum(axis=-2)
+
+
+def output_shares(models: Sequence[SavedModel]) -> np.ndarray:
+    """[models, 22]: those trained for an output share it equally. NaN where none was."""
+    trained = np.array([np.isin(OUTPUT_LABELS, model.trained) for model in models])
+    return (trained / np.where(trained.any(axis=0), trained.sum(axis=0), np.nan)).astype(np.float32)
 
 
 def to_outputs(logits: Any, xp: Any = jnp) -> Any:

@@ -42,7 +42,7 @@ def row_outputs(predictor: Predictor, timeline: Timeline, logits: np.ndarray) ->
 
 
 def predict_rows(predictor: Predictor, split: Split) -> np.ndarray:
-    """[rows, 15]: valence, arousal, the expression's id, and each AU as 0 or 1."""
+    """[rows, 15]: valence, arousal, the expression's id, each AU as 0 or 1; NaN if untrained."""
     timeline = Timeline.of(split.rows)
     outputs = row_outputs(predictor, timeline, frame_logits(predictor, split, timeline.source))
-    return decide(outputs, split.rows.videos, predictor.thresholds)
+    return decide(outputs, predictor.au_limits(split.rows.videos))

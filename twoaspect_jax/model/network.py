@@ -90,28 +90,37 @@ class TwoAspect(nnx.Module):
         }
 
     def recurrence(
-        self, logits: Array, gaps: Array, starts: Array, backward: bool = False
+        self, logits: Array, gaps: Array, starts: Array, opens: Array, backward: bool = False
     ) -> tuple[Array, Array]:
+        """The initial state comes before the starts that `opens` marks; others have f = v."""
         memory = self.backward_memory if backward else self.forward_memory
         if memory is None:
             return logits, jnp.zeros_like(logits)
-        opening = None
+        before = logits
         if len(self.initial_state) and not backward:
             features = {task: self.initial_state[task][...][None, None] for task in QUERIES}
-            opening = self.classifiers(features)[0]
-        return smoothing.recurrence(logits, gaps, starts, memory, opening)
+            before = jnp.where(opens[:, None], self.classifiers(features), logits)
+        return smoothing.recurrence(logits, gaps, starts, memory, before)
 
     def smooth_one_way(
         self, logits: Array, gaps: Array, starts: Array, state: Array, backward: bool = False
     ) -> Array:
-        """One pass over rows in the order given. Its last row is the state that continues it."""
-        return smoothing.scan(state, *self.recurrence(logits, gaps, starts, backward))
+        """One pass over videos in the order given. Its last row is the state that continues it."""
+        return smoothing.scan(state, *self.recurrence(logits, gaps, starts, starts, backward))
 
-    def smooth(self, logits: Array, gaps: Array, starts: Array) -> Array:
-        """Smooths whole clips that lie end to end; the first row must be a start."""
+    def smooth(
+        self, logits: Array, gaps: Array, starts: Array, opens: Array | None = None
+    ) -> Array:
+        """Smooths whole clips that lie end to end; the first row must be a start.
+
+        `opens` marks the clips that begin a video; by default, all do. Were the initial state to
+        open the others too, the network would learn to outshout it, and overshoot on long videos.
+        """
+        opens = starts if opens is None else opens
 
         def one_way(logits: Array, gaps: Array, starts: Array, backward: bool) -> Array:
-            return self.smooth_one_way(logits, gaps, starts, jnp.zeros(OUTPUTS), backward)
+            rows = self.recurrence(logits, gaps, starts, opens, backward)
+            return smoothing.scan(jnp.zeros(OUTPUTS), *rows)
 
         forward = one_way(logits, gaps, starts, False)
         if self.backward_memory is None:

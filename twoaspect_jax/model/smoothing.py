@@ -52,13 +52,12 @@ class TimeMemory(nnx.Module):
 def recurrence(
     values: Array,  # [frames, 22]
     gaps: Array,  # [frames]: frames since the row before
-    starts: Array,  # [frames]: true where a clip or a video opens
+    starts: Array,  # [frames]: true where a clip or a video begins
     memory: RowMemory | TimeMemory,
-    opening: Array | None,  # [22]: f[-1] at each start; without it, f = v there
+    before: Array,  # [frames, 22] or [22]: f[-1], read at starts only
 ) -> tuple[Array, Array]:
     """Gives `fresh` and `keep` of f[t] = fresh[t] + keep[t] * f[t-1]. A start keeps nothing."""
     keep, starts = memory.keep(jnp.where(starts, 1.0, gaps)), starts[:, None]
-    before = values if opening is None else opening
     return (1 - keep) * values + jnp.where(starts, keep * before, 0), jnp.where(starts, 0, keep)
 
 

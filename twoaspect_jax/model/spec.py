@@ -1,6 +1,8 @@
 """Everything that decides a model's shape. It is saved beside the weights."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, fields
+from typing import Any
 
 from twoaspect_jax.errors import UserError
 from twoaspect_jax.labels import AUS
@@ -57,6 +59,15 @@ class ModelSpec:
     initial_state: bool = True
 
     def __post_init__(self) -> None:
+        for field in fields(self):
+            kind = type(field.default)
+            self._require(
+                type(getattr(self, field.name)) is kind, field.name, f"the type {kind.__name__}"
+            )
+        for name in ("mean", "std"):
+            colour = getattr(self, name)
+            self._require(len(colour) == 3 and all(map(math.isfinite, colour)), name, "3 numbers")
+        self._require(min(self.std) > 0, "std", "numbers above 0")
         choices = {"backbone": BACKBONES, "interaction": INTERACTIONS, "smoothing": SMOOTHINGS}
         for name, allowed in choices.items():
             self._require(getattr(self, name) in allowed, name, f"one of {', '.join(allowed)}")
@@ -73,6 +84,10 @@ class ModelSpec:
         self._require(whole_heads, "region_width", f"a multiple of model.heads, {self.heads}")
         if self.interaction == "smm":
             self._require(self.regions >= len(AUS), "regions", "12 or more with SMM, one per AU")
+
+    def settings(self) -> dict[str, Any]:
+        """Those that a config holds. The normalisation belongs to the weights."""
+        return {name: value for name, value in vars(self).items() if name not in ("mean", "std")}
 
     def _require(self, holds: bool, name: str, wanted: str) -> None:
         if not holds:

@@ -46,13 +46,15 @@ def au_scores(runs: Sequence[RunStudy]) -> Figure | None:
     return figure
 
 
-def agreement(run: RunStudy) -> Figure:
+def agreement(run: RunStudy) -> Figure | None:
     """The confusion matrix, and valence and arousal against their labels."""
+    if np.isnan(run.outputs[0, : AU.start]).all():
+        return None
     figure = Figure(figsize=(WIDTH, 3.9))
     matrix, *scatters = figure.subplots(1, 3)
     pairs = np.stack([run.rows.labels[:, LABEL_EXPRESSION], run.predictions[:, LABEL_EXPRESSION]])
     counts = np.zeros((len(EXPRESSIONS), len(EXPRESSIONS)), int)
-    np.add.at(counts, tuple(pairs[:, ~np.isnan(pairs[0])].astype(int)), 1)
+    np.add.at(counts, tuple(pairs[:, ~np.isnan(pairs).any(axis=0)].astype(int)), 1)
     shares = counts / counts.sum(axis=1, keepdims=True).clip(1)
     matrix.imshow(shares, cmap="Blues", vmin=0, vmax=1)
     for row, column in zip(*np.nonzero(counts), strict=True):
@@ -69,22 +71,28 @@ def agreement(run: RunStudy) -> Figure:
         opacity = min(0.5, 20 / len(run.rows) ** 0.6)
         axes.scatter(run.rows.labels[:, task], run.outputs[:, task], 5, BLUE, alpha=opacity, lw=0)
         axes.set(title=name, xlabel="Label", ylabel="Predicted", aspect="equal")
+    for axes, label in zip(figure.axes, ("expression", "valence", "arousal"), strict=True):
+        axes.set_visible(label not in run.untrained)
     return figure
 
 
 def timelines(run: RunStudy) -> Figure:
     """The two videos with the most labels."""
     labels = run.rows.labels
-    tasks_labelled = (~np.isnan(labels[:, 1:4])).sum(axis=1)
+    tasks_labelled = (~np.isnan(labels)).sum(axis=1)
     videos = [
         video for video, _ in Counter(np.repeat(run.rows.videos, tasks_labelled)).most_common(2)
     ]
-    figure, order = Figure(figsize=(WIDTH, 6)), time_order(run.rows)
-    grid = figure.subplots(4, len(videos), sharex="col", squeeze=False)
+    trained = ~np.isnan(run.outputs[0])
+    panels = int(trained[: EXPRESSION.start + 1].sum() + trained[AU].any())
+    figure, order = Figure(figsize=(WIDTH, 1 + 1.25 * panels)), time_order(run.rows)
+    grid = figure.subplots(panels, len(videos), sharex="col", squeeze=False)
     for video, column in zip(videos, grid.T, strict=True):
         rows = order[run.rows.videos[order] == video]
         mood = int(run.outputs[rows, EXPRESSION].mean(axis=0).argmax())
-        au = int(np.nan_to_num(labels[rows, LABEL_AU]).std(axis=0).argmax())
+        au = int(
+            np.where(trained[AU], np.nan_to_num(labels[rows, LABEL_AU]).std(axis=0), -1).argmax()
+        )
         expression = labels[rows, LABEL_EXPRESSION]
         series = {
             "Valence": (0, labels[rows, 0]),
@@ -92,6 +100,7 @@ def timelines(run: RunStudy) -> Figure:
             EXPRESSIONS[mood]: (EXPRESSION.start + mood, 1 - np.sign(abs(expression - mood))),
             AUS[au]: (AU.start + au, labels[rows, LABEL_AU][:, au]),
         }
+        series = {name: pair for name, pair in series.items() if trained[pair[0]]}
         frames = run.rows.frames[rows]
         for axes, (name, (output, truth)) in zip(column, series.items(), strict=True):
             axes.plot(frames, truth, ".", color=INK, markersize=3, label="Label")

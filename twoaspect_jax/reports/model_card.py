@@ -3,20 +3,26 @@
 import dataclasses
 
 from twoaspect_jax.buckets import locate
+from twoaspect_jax.labels import LABEL_NAMES, LABEL_TASKS, name_labels
 from twoaspect_jax.reports.tables import TITLES, interval, markdown_table, number
 from twoaspect_jax.weights import checkpoints, hub
 from twoaspect_jax.weights.saved import RUN_RECORD, SavedModel, read_json
 
+TAGS = {
+    "expression": "facial-expression-recognition",
+    "au": "action-units",
+    "va": "valence-arousal",
+}
 CARD = """\
 ---
 library_name: twoaspect-jax
-tags: [facial-expression-recognition, action-units, valence-arousal, jax]
+tags: [{tags}, jax]
 ---
 
 # A Two-Aspect model for facial affect
 
-It gives 12 action units, 8 expressions, valence and arousal for each face in each frame. The
-architecture is from Sun et al., arXiv 2207.11389.
+For each face in each frame, it gives what it was trained for: {outputs}.
+The architecture is from Sun et al., arXiv 2207.11389.
 
     twoaspect predict THIS_MODEL video.mp4 --out video.csv
 
@@ -37,8 +43,14 @@ before you share them.
 def model_card(model: SavedModel, source: str) -> str:
     values = dataclasses.asdict(model.spec) | {"precision": model.precision}
     settings = [[name, str(value)] for name, value in values.items()]
+    tasks = {
+        task for name, task in zip(LABEL_NAMES, LABEL_TASKS, strict=True) if name in model.trained
+    }
     return CARD.format(
-        settings=markdown_table([["Setting", "Value"], *settings]), validation=_validation(source)
+        tags=", ".join(tag for task, tag in TAGS.items() if task in tasks),
+        outputs=name_labels(model.trained),
+        settings=markdown_table([["Setting", "Value"], *settings]),
+        validation=_validation(source),
     )
 
 
@@ -47,7 +59,8 @@ def _validation(name: str) -> str:
         return "No scores came with these weights; `twoaspect evaluate` measures them.\n"
     scores = checkpoints.saved_scores(source)[checkpoints.best_step(source)]
     config = read_json(source / RUN_RECORD)["config"]
-    rows = [[TITLES[n], number(scores[n]), interval(scores["interval_95"][n])] for n in TITLES]
+    shown = [name for name in TITLES if scores[name] is not None]
+    rows = [[TITLES[n], number(scores[n]), interval(scores["interval_95"][n])] for n in shown]
     drawn = "" if config["data.root"] else " This model knows only drawn faces, not real ones."
     return (
         f"The best epoch, {scores['epoch']}, on {scores['rows']:,} rows of {scores['videos']:,} "

@@ -11,7 +11,9 @@ from twoaspect_jax.inference.results import Face
 from twoaspect_jax.reports.style import EXPRESSION_COLOURS
 
 SMALLEST_SIDE = 480  # smaller pictures are enlarged, so that the text can be read
-CARD_WIDTH, CARD_HEIGHT = 136, 196  # in units of a 480th of the picture's shorter side
+# A card's width and its parts' heights, in units of a 480th of the picture's shorter side.
+CARD_WIDTH, TITLE, DIAL, AU_LINE = 136, 42, 108, 14
+AUS_A_LINE = 4
 SUPERSAMPLING = 3  # Pillow draws shapes without antialiasing
 WHITE, GREY = "#ffffff", "#b9c0c9"
 
@@ -29,9 +31,8 @@ def draw_overlay(pixels: np.ndarray, faces: tuple[Face, ...]) -> np.ndarray:
     unit, pen = min(image.size) / SMALLEST_SIDE, ImageDraw.Draw(image)
     boxes = [zoom * np.array([x, y, x + w, y + h]) for x, y, w, h in (face.box for face in faces)]
     for face, box in zip(faces, boxes, strict=True):
-        colour = EXPRESSION_COLOURS[face.expression]
         pen.rounded_rectangle(
-            box.tolist(), 8 * unit, outline=colour, width=max(round(2.5 * unit), 1)
+            box.tolist(), 8 * unit, outline=_colour(face), width=max(round(2.5 * unit), 1)
         )
     taken = list(boxes)
     for face, box in zip(faces, boxes, strict=True):
@@ -68,9 +69,17 @@ def _place(
     return places[np.argmin(hidden + 0.1 * np.arange(len(places))), 0]
 
 
+def _colour(face: Face) -> str:
+    return EXPRESSION_COLOURS[face.expression] if face.expression else WHITE
+
+
 def _card(face: Face, unit: float) -> Image.Image:
-    scale, colour = SUPERSAMPLING * unit, EXPRESSION_COLOURS[face.expression]
-    card = Image.new("RGBA", (round(CARD_WIDTH * scale), round(CARD_HEIGHT * scale)))
+    """It has a part for each task that the model was trained for."""
+    scale, colour = SUPERSAMPLING * unit, _colour(face)
+    has_dial = face.valence is not None or face.arousal is not None
+    aus_top = TITLE + DIAL * has_dial
+    height = aus_top + AU_LINE * -(-len(face.aus) // AUS_A_LINE) + 4
+    card = Image.new("RGBA", (round(CARD_WIDTH * scale), round(height * scale)))
     pen = ImageDraw.Draw(card)
 
     def at(*coordinates: float) -> list[float]:
@@ -83,22 +92,29 @@ def _card(face: Face, unit: float) -> Image.Image:
             (scale * x, scale * y), text, fill, _font(max(round(size * scale), 1), bold), anchor
         )
 
-    pen.rounded_rectangle(at(0, 0, CARD_WIDTH, CARD_HEIGHT), 9 * scale, (18, 22, 28, 222))
-    write(10, 21, face.expression, 14, colour, "ls", bold=True)
-    write(10, 35, f"face {face.id}, {face.expressions[face.expression]:.0%}", 10, GREY, "ls")
+    pen.rounded_rectangle(at(0, 0, CARD_WIDTH, height), 9 * scale, (18, 22, 28, 222))
+    write(10, 21, face.expression or f"Face {face.id}", 14, colour, "ls", bold=True)
+    if face.expression:
+        write(10, 35, f"face {face.id}, {face.expressions[face.expression]:.0%}", 10, GREY, "ls")
 
-    x, y, radius, line = CARD_WIDTH / 2, 94, 40, max(round(scale), 1)
-    pen.rounded_rectangle(at(x - radius, y - radius, x + radius, y + radius), 5 * scale, "#2c333d")
-    pen.line(at(x - radius, y, x + radius, y), "#66707d", line)
-    pen.line(at(x, y - radius, x, y + radius), "#66707d", line)
-    dot_x, dot_y = x + radius * face.valence, y - radius * face.arousal
-    pen.line(at(x, y, dot_x, dot_y), colour, 2 * line)
-    pen.circle((scale * dot_x, scale * dot_y), 5 * scale, colour, WHITE, line)
-    write(x, y - radius - 3, f"arousal {face.arousal:+.2f}", 9, GREY, "ms")
-    write(x, y + radius + 10, f"valence {face.valence:+.2f}", 9, GREY, "ms")
+    if has_dial:
+        x, y, radius, line = CARD_WIDTH / 2, TITLE + 52, 40, max(round(scale), 1)
+        pen.rounded_rectangle(
+            at(x - radius, y - radius, x + radius, y + radius), 5 * scale, "#2c333d"
+        )
+        dot_x, dot_y = x + radius * (face.valence or 0), y - radius * (face.arousal or 0)
+        if face.valence is not None:
+            pen.line(at(x - radius, y, x + radius, y), "#66707d", line)
+            write(x, y + radius + 10, f"valence {face.valence:+.2f}", 9, GREY, "ms")
+        if face.arousal is not None:
+            pen.line(at(x, y - radius, x, y + radius), "#66707d", line)
+            write(x, y - radius - 3, f"arousal {face.arousal:+.2f}", 9, GREY, "ms")
+        pen.line(at(x, y, dot_x, dot_y), colour, 2 * line)
+        pen.circle((scale * dot_x, scale * dot_y), 5 * scale, colour, WHITE, line)
 
     for index, au in enumerate(face.aus):
-        left, top, on = 8 + 31 * (index % 4), 150 + 14 * (index // 4), au in face.active_aus
+        row, column = divmod(index, AUS_A_LINE)
+        left, top, on = 8 + 31 * column, aus_top + AU_LINE * row, au in face.active_aus
         pen.rounded_rectangle(
             at(left, top, left + 28, top + 12), 3 * scale, colour if on else "#2c333d"
         )

@@ -8,7 +8,7 @@ import jinja2
 import matplotlib
 from matplotlib.figure import Figure
 
-from twoaspect_jax.labels import AU, AUS, EXPRESSION, VA
+from twoaspect_jax.labels import AU, AUS, EXPRESSION, VA, name_labels
 from twoaspect_jax.reports import figures, tables
 from twoaspect_jax.reports.runs import RunStudy
 from twoaspect_jax.reports.style import PLOT_STYLE
@@ -16,7 +16,9 @@ from twoaspect_jax.reports.style import PLOT_STYLE
 
 def render_page(runs: Sequence[RunStudy]) -> str:
     templates = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "."), autoescape=True)
-    templates.filters.update(png=_data_address, number=tables.number, interval=tables.interval)
+    templates.filters.update(
+        png=_data_address, number=tables.number, interval=tables.interval, name_labels=name_labels
+    )
     mu_columns = {"Valence, arousal": VA.start, "Expression": EXPRESSION.start}
     mu_columns |= {au: AU.start + index for index, au in enumerate(AUS)}
     with matplotlib.rc_context(PLOT_STYLE):

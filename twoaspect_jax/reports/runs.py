@@ -28,6 +28,7 @@ class RunStudy:
     settings: dict[str, Any]  # those that differ from the paper's
     metrics: list[dict[str, Any]]
     rows: Rows
+    untrained: list[str]  # labels whose outputs are NaN in all that follows
     outputs: np.ndarray  # [rows, 22]
     unsmoothed: np.ndarray
     predictions: np.ndarray  # [rows, 15]
@@ -39,13 +40,15 @@ class RunStudy:
 
 def study_run(workdir: Path, data: Path | None = None, precision: str | None = None) -> RunStudy:
     config = read_config(workdir)
+    model = load_model(workdir)
+    config.model.update(model.spec.settings())  # format 1 records those that were asked for
     settings = changes(config)
     config.data.root = str(data or config.data.root)
-    split, model = validation_split(config.data), load_model(workdir)
+    split = validation_split(config.data)
     predictor, timeline = Predictor([model], precision=precision), Timeline.of(split.rows)
     logits = frame_logits(predictor, split, timeline.source)
     outputs = row_outputs(predictor, timeline, logits)
-    predictions = decide(outputs, split.rows.videos, predictor.thresholds)
+    predictions = decide(outputs, predictor.au_limits(split.rows.videos))
 
     network = assemble(model.spec, model.weights)
     memories = {"forward": network.forward_memory, "backward": network.backward_memory}
@@ -58,15 +61,16 @@ def study_run(workdir: Path, data: Path | None = None, precision: str | None = N
     found = [predictor.stages(faces[first : first + size]) for first in range(0, len(faces), size)]
     wanted = [name for name in ("attention", "perspectives") if name in found[0]]
     return RunStudy(
-        name=str(workdir),
+        name=str(workdir).encode(errors="backslashreplace").decode(),
         settings=settings,
         metrics=read_metrics(workdir),
         rows=split.rows,
+        untrained=predictor.untrained,
         outputs=outputs,
         unsmoothed=predictor.outputs(logits)[timeline.index],
         predictions=predictions,
         scores=full_score(split.rows.labels, predictions, split.rows.videos),
-        mu={name: keep / (1 - keep) for name, keep in keeps.items()},
+        mu={name: np.where(np.isnan(outputs[0]), np.nan, k / (1 - k)) for name, k in keeps.items()},
         faces=faces,
         stages={name: np.concatenate([batch[name] for batch in found]) for name in wanted},
     )

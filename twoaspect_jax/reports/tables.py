@@ -1,5 +1,6 @@
 """Tables as plain text, Markdown and LaTeX."""
 
+import math
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -14,7 +15,7 @@ TITLES = dict(
 
 
 def number(value: float | None) -> str:
-    return "-" if value is None else f"{value:.3f}"
+    return "-" if value is None or math.isnan(value) else f"{value:.3f}"
 
 
 def interval(bounds: Sequence[float] | None) -> str:

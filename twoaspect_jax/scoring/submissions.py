@@ -1,21 +1,40 @@
 """Files of predictions in the challenge's format: writing them, and matching them to labels."""
 
-import csv
 from collections import Counter
 from pathlib import Path
 
 import numpy as np
 
-from twoaspect_jax.data.annotations import HEADER, Rows, format_row
+from twoaspect_jax.data.annotations import HEADER, Rows, format_row, read_rows
+from twoaspect_jax.data.folder import ANNOTATION_FILES
 from twoaspect_jax.errors import UserError, abridge
 from twoaspect_jax.files import whole_or_absent
 from twoaspect_jax.labels import LABEL_NAMES
+from twoaspect_jax.outputs import Kind
+from twoaspect_jax.spreadsheets import write_row
 
 
 def write_submission(path: Path, images: np.ndarray, predictions: np.ndarray) -> None:
     with whole_or_absent(path) as draft, draft.open("w", encoding="utf-8", newline="") as file:
         file.write(HEADER + "\n")
-        csv.writer(file, lineterminator="\n").writerows(map(format_row, images, predictions))
+        for row in map(format_row, images, predictions):
+            write_row(file, row, "\n")
+
+
+def _is_submission(path: Path) -> bool:
+    """Labels have the same header, but they have gaps or the name of an annotation file."""
+    with path.open(encoding="utf-8", errors="replace") as file:
+        if file.readline(100).strip() != HEADER:
+            return False
+    if any(path.resolve().name in names for names in ANNOTATION_FILES.values()):
+        return False
+    try:
+        return bool(read_rows(path).complete.all())
+    except UserError:
+        return False
+
+
+SUBMISSION = Kind("a submission", _is_submission)
 
 
 def match_predictions(labels: Rows, predictions: Rows) -> np.ndarray:

@@ -1,7 +1,6 @@
 """From probabilities to decisions, with a threshold for each AU."""
 
 import hashlib
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -28,6 +27,16 @@ class Thresholds:
     without_fold: list[list[float]] = field(default_factory=list)
     fold_of_video: dict[str, int] = field(default_factory=dict)
 
+    def __post_init__(self) -> None:
+        for limits in (self.au, *self.without_fold):
+            if len(limits) != len(AUS) or not all(0 <= limit <= 1 for limit in limits):
+                raise ValueError(f"the thresholds {limits} are not {len(AUS)} probabilities")
+        folds = range(len(self.without_fold))
+        if not isinstance(self.fold_of_video, dict) or not {*self.fold_of_video.values()} <= {
+            *folds
+        }:
+            raise ValueError("fold_of_video names folds that have no thresholds")
+
     @classmethod
     def tune(cls, rows: Rows, outputs: np.ndarray) -> "Thresholds":
         labels, probabilities = rows.labels[:, LABEL_AU], outputs[:, AU]
@@ -48,15 +57,11 @@ class Thresholds:
         return np.array([*self.without_fold, self.au])[folds][index]
 
 
-def au_limits(members: Sequence[Thresholds], videos: np.ndarray | None = None) -> np.ndarray:
-    """An ensemble's mean thresholds: [rows, 12] for a data set's videos, or [12] for new faces."""
-    return np.mean([m.au if videos is None else m.for_videos(videos) for m in members], axis=0)
-
-
-def decide(outputs: np.ndarray, videos: np.ndarray, thresholds: Sequence[Thresholds]) -> np.ndarray:
-    """[rows, 22] outputs to [rows, 15] predictions."""
-    expression = outputs[:, EXPRESSION].argmax(axis=1)
-    active = outputs[:, AU] > au_limits(thresholds, videos)
+def decide(outputs: np.ndarray, au_limits: np.ndarray) -> np.ndarray:
+    """[rows, 22] outputs to [rows, 15] predictions. An untrained output stays NaN."""
+    expressions, aus = outputs[:, EXPRESSION], outputs[:, AU]
+    expression = np.where(np.isnan(expressions[:, 0]), np.nan, expressions.argmax(axis=1))
+    active = np.where(np.isnan(aus), np.nan, aus > au_limits)
     return np.column_stack([outputs[:, VA], expression, active])
 
 

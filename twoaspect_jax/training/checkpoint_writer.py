@@ -1,22 +1,25 @@
 """Writes the checkpoints that weights/checkpoints.py reads."""
 
+import json
 import re
 import shutil
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import orbax.checkpoint as ocp
 from etils import epath
-from orbax.checkpoint import checkpoint_managers as policies
 
-from twoaspect_jax.buckets import in_bucket, resolved
+from twoaspect_jax.buckets import in_bucket
 from twoaspect_jax.errors import UserError, one_line
+from twoaspect_jax.files import plain_path, write_text
 from twoaspect_jax.model.network import Weights
-from twoaspect_jax.weights import checkpoints
-from twoaspect_jax.weights.checkpoints import Checkpoint, checksum, rekey
+from twoaspect_jax.weights import checkpoint_files, checkpoints
+from twoaspect_jax.weights.checkpoint_files import checksum, rekey
+from twoaspect_jax.weights.checkpoints import FOLDER, Checkpoint
 
 TRIAL = ".trial"
 METADATA_BYTES = 8_000_000  # ample for what Orbax writes beside the arrays
@@ -24,83 +27,84 @@ FULL_DISK = re.compile("No space left|Disk quota exceeded|MB are free")
 
 
 class CheckpointWriter:
-    """Saves in the background. Keeps the best checkpoint and the latest two."""
+    """Saves in the background. Keeps the best checkpoint and the latest two.
+
+    Orbax's own manager would delete older checkpoints before a new one has been read back.
+    """
 
     def __init__(self, workdir: Path):
-        self._manager = _Manager(workdir)
-        self._failure = f"The earlier checkpoints are kept, but {workdir} did not take a new one"
+        self._workdir, self._thread = workdir, ThreadPoolExecutor(1)
+        self._pending: Future[None] | None = None
 
     def save(self, checkpoint: Checkpoint) -> None:
-        arrays = {"model": checkpoint.model.weights, "training": checkpoint.training}
-        record = checkpoint.model.describe() | {"scores": checkpoint.scores}
-        with _explaining(self._failure):
-            self._manager.write(checkpoint.step, arrays, record)
+        self.wait()
+        self._pending = self._thread.submit(self._write_and_prune, checkpoint)
 
     def wait(self) -> None:
-        with _explaining(self._failure):
-            self._manager.wait_until_finished()
+        pending, self._pending = self._pending, None
+        failure = f"The earlier checkpoints are kept, but {self._workdir} did not take a new one"
+        with _explaining(failure):
+            if pending:
+                pending.result()
 
     def close(self) -> None:
-        with _explaining(self._failure):
-            self._manager.close()
+        with self._thread:
+            self.wait()
+
+    def _write_and_prune(self, checkpoint: Checkpoint) -> None:
+        folder = self._workdir / FOLDER
+        arrays = {"model": checkpoint.model.weights, "training": checkpoint.training}
+        record = checkpoint.model.describe() | {"scores": checkpoint.scores}
+        _write(folder / str(checkpoint.step), arrays, record)
+
+        kept = checkpoints.saved_steps(self._workdir)[-2:]
+        if scores := checkpoints.saved_scores(self._workdir):
+            kept.append(checkpoints.best_of(scores))
+        for other in list(folder.iterdir()):
+            step = other.name.partition(".orbax-checkpoint-tmp")[0]  # a killed save's has this
+            if step.isdigit() and (step != other.name or int(step) not in kept):
+                _remove(other)
 
 
 def check_storage(workdir: Path) -> None:
     """Writes a tiny checkpoint and reads it back, so that no epoch is trained in vain."""
-    trial, arrays = workdir / TRIAL, {"model": {"one": np.ones(1)}}
     mend = (
         "Give another --workdir. For a mounted bucket, which may not rename folders, give its "
         "address: --workdir=gs://BUCKET/DIR."
     )
     if in_bucket(workdir):
-        mend = "Check that you may write to the bucket."
+        mend = "Check that you may write to the bucket, and that the address has none of [ ] * ?."
     with _explaining(f"{workdir} cannot hold checkpoints", mend):
         try:
-            _remove(trial)  # a killed run's
-            with closing(_Manager(trial)) as manager:
-                manager.write(0, arrays, {"scores": None})
-            checkpoints.read_items(trial, 0, list(arrays))
+            _write(workdir / TRIAL / "0", {"model": {"one": np.ones(1)}}, {})
         finally:
             with suppress(OSError):
-                _remove(trial)
+                _remove(workdir / TRIAL)
 
 
-class _Manager(ocp.CheckpointManager):
-    def __init__(self, workdir: Path):
-        def score(metrics: Any) -> float:
-            return metrics["score"]
-
-        best = policies.BestN(get_metric_fn=score, n=1, keep_checkpoints_without_metrics=False)
-        options = ocp.CheckpointManagerOptions(
-            preservation_policy=policies.AnyPreservationPolicy([policies.LatestN(n=2), best]),
-            best_fn=score,  # without it, Orbax forgets the scores at a restart and deletes the best
-            cleanup_tmp_directories=True,
-            create=False,
-            multiprocessing_options=checkpoints.first_host_alone(),
-        )
-        folder = resolved(workdir / checkpoints.FOLDER)
-        folder.mkdir(parents=True, exist_ok=True)
-        super().__init__(folder, options=options, item_handlers=checkpoints.handlers())
-
-    def reached_preemption(self, step: int) -> bool:
-        """The training loop handles SIGTERM, so the service that Orbax would ask is off."""
-        return False
-
-    def write(self, step: int, arrays: dict[str, Weights], record: dict[str, Any]) -> None:
-        record = record | {"checksums": {item: checksum(tree) for item, tree in arrays.items()}}
-        items = {item: ocp.args.PyTreeSave(rekey(tree, "/", "-")) for item, tree in arrays.items()}
-        self.wait_until_finished()
-        size = sum(array.nbytes for tree in arrays.values() for array in tree.values())
-        _require_space(self.directory, size + METADATA_BYTES)
-        self.save(
-            step,
+def _write(folder: Path, arrays: dict[str, Weights], record: dict[str, Any]) -> None:
+    """The checkpoint stays only if it reads back as it was written."""
+    record = record | {"checksums": {item: checksum(tree) for item, tree in arrays.items()}}
+    items = {item: ocp.args.PyTreeSave(rekey(tree, "/", "-")) for item, tree in arrays.items()}
+    size = sum(array.nbytes for tree in arrays.values() for array in tree.values())
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    _require_space(folder.parent, size + METADATA_BYTES)
+    _remove(folder)  # what a save that was cut off left
+    try:
+        checkpoint_files.writer().save(
+            plain_path(folder.parent) / folder.name,
             args=ocp.args.Composite(**items, record=ocp.args.JsonSave(record)),
-            metrics=record["scores"] and {"score": record["scores"]["score"]},
-            force=True,
         )
+        checkpoint_files.read_items(folder, list(arrays))
+        inventory = checkpoint_files.take_inventory(folder)
+        write_text(folder / checkpoint_files.INVENTORY, json.dumps(inventory))
+    except Exception:
+        with suppress(OSError):
+            _remove(folder)
+        raise
 
 
-def _require_space(folder: epath.Path, needed: int) -> None:
+def _require_space(folder: Path, needed: int) -> None:
     """A write that fails midway leaves TensorStore's threads printing tracebacks."""
     if not in_bucket(folder):
         disk = shutil.disk_usage(folder)

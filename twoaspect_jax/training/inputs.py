@@ -1,7 +1,7 @@
 """The rows that a config trains and validates on, and the batches made of them."""
 
 import hashlib
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from pathlib import Path
 
 import jax
@@ -9,14 +9,15 @@ import numpy as np
 from jax.sharding import Sharding
 from ml_collections import ConfigDict
 
-from twoaspect_jax.data.annotations import Rows
+from twoaspect_jax.data.annotations import Rows, read_rows
 from twoaspect_jax.data.clips import ClipSampler
 from twoaspect_jax.data.dataset import PreparedSplit, prepare
 from twoaspect_jax.data.drawn import drawn_folder
-from twoaspect_jax.data.folder import LAYOUT, Split, open_split
+from twoaspect_jax.data.folder import LAYOUT, Split, annotation_file, open_split, videos_in_both
 from twoaspect_jax.data.folds import video_folds
 from twoaspect_jax.data.timeline import time_order
-from twoaspect_jax.errors import UserError
+from twoaspect_jax.errors import UserError, abridge
+from twoaspect_jax.labels import LABEL_NAMES, LABEL_TASKS, name_labels
 from twoaspect_jax.prefetch import prefetch
 from twoaspect_jax.training import hosts
 from twoaspect_jax.training.step import Batch
@@ -54,10 +55,40 @@ def validation_split(data: ConfigDict) -> Split:
 def load_data(data: ConfigDict) -> tuple[PreparedSplit, PreparedSplit]:
     """Training and validation rows. Every fault in the files is found before training starts."""
     training, validation = source_split(data, "training"), validation_split(data)
+    _check_splits_apart(training.rows, validation.rows, data)
     held_out = np.isin(training.rows.lines, validation.rows.lines if data.folds else [])
     usable = _usable(training.rows, ~held_out, data)
     prepared = prepare(training)
     return prepared[usable], prepared[held_out] if data.folds else prepare(validation)
+
+
+def _check_splits_apart(training: Rows, validation: Rows, data: ConfigDict) -> None:
+    if data.folds:  # they leave the validation file, if there is one, to score their ensemble
+        try:
+            validation = read_rows(annotation_file(data_root(data), "validation"))
+        except UserError:
+            return
+    if problems := videos_in_both(training, validation):
+        raise UserError(abridge(problems))
+
+
+def labels_learnt(rows: Rows, loss: ConfigDict) -> set[str]:
+    """Those that the rows have and the loss counts. A CCC needs two values."""
+    counts = (~np.isnan(rows.labels)).sum(axis=0)
+    return {
+        name
+        for name, task, count in zip(LABEL_NAMES, LABEL_TASKS, counts, strict=True)
+        if loss[task] and count >= (2 if task == "va" else 1)
+    }
+
+
+def check_can_score(validation: Rows, trained: Sequence[str]) -> None:
+    if np.isnan(validation.labels[:, np.isin(LABEL_NAMES, trained)]).all():
+        raise UserError(
+            f"The validation rows in {validation.path} have no label that this run trains "
+            f"({name_labels(trained)}), so no epoch could be scored; label the same tasks "
+            "in both splits, and give them a loss weight above 0."
+        )
 
 
 def _usable(rows: Rows, chosen: np.ndarray, data: ConfigDict) -> np.ndarray:
@@ -104,8 +135,8 @@ def batches(
     mine = hosts.my_share(sampler.batch_size)
 
     def load(step: int) -> Batch:
-        rows, gaps, starts = (column[mine] for column in sampler.batch(step))
-        share = Batch(split.faces(rows), split.rows.labels[rows].astype(np.float32), gaps, starts)
+        rows, *timeline = (column[mine] for column in sampler.batch(step))
+        share = Batch(split.faces(rows), split.rows.labels[rows].astype(np.float32), *timeline)
         return jax.make_array_from_process_local_data(sharding, share)
 
     return prefetch(load, steps)

@@ -18,7 +18,9 @@ from twoaspect_jax.config import check_config
 from twoaspect_jax.data.clips import ClipSampler
 from twoaspect_jax.devices import check_host_memory, explain_out_of_memory, shardings
 from twoaspect_jax.errors import UserError
-from twoaspect_jax.files import PathLike, write_text
+from twoaspect_jax.files import PathLike, plain_path, write_text
+from twoaspect_jax.labels import LABEL_NAMES
+from twoaspect_jax.stopping import Interrupted, stop_requests
 from twoaspect_jax.training import hosts, inputs, workdir
 from twoaspect_jax.training.losses import ClassWeights
 from twoaspect_jax.training.metrics_log import MetricsLog
@@ -27,7 +29,6 @@ from twoaspect_jax.training.saving import Saver, default_max_saves
 from twoaspect_jax.training.start import initial_model
 from twoaspect_jax.training.state import TrainState
 from twoaspect_jax.training.step import Losses, learning_rate_schedule, make_train_step
-from twoaspect_jax.training.stopping import Interrupted, stop_requests
 from twoaspect_jax.training.validation import validate
 from twoaspect_jax.weights.checkpoints import Checkpoint, latest_checkpoint
 from twoaspect_jax.weights.saved import SavedModel
@@ -65,30 +66,37 @@ class Run:
         )
         self.steps_per_epoch = train.steps_per_epoch or self.sampler.steps_per_pass
 
-        start = hosts.from_leader(self._open_workdir)
-        workdir.warn_unless_shared(folder)
+        start = hosts.from_leader(self._find_start)
         self.spec = start.model.spec
+        learnt = inputs.labels_learnt(rows, config.loss).union(start.model.trained)
+        self.trained = tuple(name for name in LABEL_NAMES if name in learnt)
+        inputs.check_can_score(self.validation.rows, self.trained)
         self.steps = range(start.step, train.epochs * self.steps_per_epoch)
         self.copied, self.by_frame = shardings(jax.devices())
         state = TrainState.create(
             self.spec, start.model.weights, config.model.freeze_backbone, train.average_decay > 0
         )
-        self.state = self._to_devices(state.restore(start.training))
-        weights = (
-            ClassWeights.from_labels(rows.labels) if config.loss.class_weights else ClassWeights()
-        )
+        self.state = self._to_devices(state.restore(start.training) if start.step else state)
+        hosts.from_leader(partial(self._record_launch, start))
+        workdir.warn_unless_shared(folder)
+
+        weights = ClassWeights()
+        if config.loss.class_weights:
+            weights = ClassWeights.from_labels(rows.labels, self.sampler.exposure())
         self.train_step = make_train_step(
             self.spec, config, weights, self.steps.stop, jax.devices()
         )
         self.metrics: MetricsLog | None = None  # the leader alone has one, and a saver
 
-    def _open_workdir(self) -> Checkpoint:
-        start = latest_checkpoint(self.folder) or Checkpoint(0, initial_model(self.config), {})
-        self.record = workdir.record_launch(self.folder, self.config, self.digest, start.step)
+    def _find_start(self) -> Checkpoint:
+        return latest_checkpoint(self.folder) or Checkpoint(0, initial_model(self.config), {})
+
+    def _record_launch(self, start: Checkpoint) -> None:
+        self.record = workdir.record_launch(self.folder, self.config, self.digest, start)
         overview = parameter_overview.get_parameter_overview(
             start.model.weights, include_stats=False
         )
-        write_text(self.folder / "parameters.txt", overview + "\n")
+        write_text(self.folder / workdir.PARAMETERS, overview + "\n")
         log.info(
             "%s: %s training rows, %s validation rows, %d x %s, %s.",
             self.folder,
@@ -97,7 +105,6 @@ class Run:
             jax.devices()[0].device_kind,
             f"resuming after step {start.step}" if start.step else "a new run",
         )
-        return start
 
     def _to_devices(self, tree: Any) -> Any:
         # Copies, because a step overwrites its state, and a CPU device would share NumPy's memory.
@@ -160,7 +167,7 @@ class Run:
                     check_host_memory(compiled)
                     progress.begin()
                 if train.profile_steps and step == first_traced + 1 and self.metrics:
-                    trace.enter_context(jax.profiler.trace(self.metrics.tensorboard))
+                    trace.enter_context(jax.profiler.trace(plain_path(self.metrics.tensorboard)))
                 self.state, losses, outcome = compiled(self.state, losses, batch, key)
                 logs = step % train.log_every == 0 or step % self.steps_per_epoch == 0
                 progress.follow(step, outcome, losses if logs else None)
@@ -175,7 +182,9 @@ class Run:
         progress.catch_up()
         state = jax.tree.map(np.array, jax.device_get(self.state))
         mirror, precision = self.config.eval.mirror, self.config.train.precision
-        model = SavedModel(self.spec, state.model_weights, mirror=mirror, precision=precision)
+        model = SavedModel(
+            self.spec, state.model_weights, mirror=mirror, precision=precision, trained=self.trained
+        )
         scores = None
         if step % self.steps_per_epoch == 0:
             model, scores = validate(model, self.validation, self.config)

@@ -26,11 +26,15 @@ class ClassWeights(NamedTuple):
     au_positives: np.ndarray = np.ones(len(AUS), np.float32)
 
     @classmethod
-    def from_labels(cls, labels: np.ndarray) -> "ClassWeights":
-        """The largest class's count over each class's; an AU's negatives over its positives."""
+    def from_labels(cls, labels: np.ndarray, exposure: np.ndarray | None = None) -> "ClassWeights":
+        """The largest class's count over each class's; an AU's negatives over its positives.
+
+        A row counts as often as its `exposure` says that it is shown; by default, once.
+        """
 
         def count(matches: np.ndarray) -> np.ndarray:
-            return np.maximum(matches.sum(axis=0), 1).astype(np.float32)
+            counts = matches.sum(axis=0) if exposure is None else exposure @ matches
+            return np.where(counts > 0, counts, 1).astype(np.float32)
 
         classes = count(labels[:, [LABEL_EXPRESSION]] == np.arange(len(EXPRESSIONS)))
         aus = labels[:, LABEL_AU]

@@ -21,6 +21,7 @@ class MetricsLog:
         self._folder = Path(tempfile.mkdtemp()) if in_bucket(workdir) else workdir
         self._published: dict[Path, int] = {}  # each file's size then
         self.tensorboard = self._folder / "tensorboard"
+        self.tensorboard.mkdir(exist_ok=True)
         kept = [record for record in read_metrics(workdir) if record["step"] <= steps.start]
         write_text(self._folder / METRICS, "".join(json.dumps(record) + "\n" for record in kept))
 

@@ -8,7 +8,7 @@ from ml_collections import ConfigDict
 from twoaspect_jax.config import changes
 from twoaspect_jax.errors import UserError
 from twoaspect_jax.model.layers import random_init
-from twoaspect_jax.model.network import TwoAspect, weights_of
+from twoaspect_jax.model.network import TwoAspect, Weights, weights_of
 from twoaspect_jax.model.spec import BACKBONES, ModelSpec
 from twoaspect_jax.weights import hub
 from twoaspect_jax.weights.loading import load_weights
@@ -31,7 +31,8 @@ def initial_model(config: ConfigDict) -> SavedModel:
 
     default = backbone.hub_id and hub.SCHEME + backbone.hub_id
     source = {"default": default, "none": None}.get(source, source)
-    pretrained = {}
+    pretrained: Weights = {}
+    trained: tuple[str, ...] = ()
     if source is not None:
         try:
             saved = load_weights(source)
@@ -42,7 +43,7 @@ def initial_model(config: ConfigDict) -> SavedModel:
             asked = {
                 name: settings[name] for name in ADJUSTABLE if f"model.{name}" in changes(config)
             }
-            spec = dataclasses.replace(saved.spec, **asked)
+            spec, trained = dataclasses.replace(saved.spec, **asked), saved.trained
         else:
             fixed = {name: getattr(saved.spec, name) for name in ("backbone", "mean", "std")}
             spec = dataclasses.replace(spec, **fixed)
@@ -50,4 +51,5 @@ def initial_model(config: ConfigDict) -> SavedModel:
             if getattr(spec, name) != value:
                 log.info("model.%s is %s, as in %s.", name, getattr(spec, name), source)
     fresh = weights_of(TwoAspect(spec, random_init(config.seed)))
-    return SavedModel(spec, {name: pretrained.get(name, array) for name, array in fresh.items()})
+    weights = {name: pretrained.get(name, array) for name, array in fresh.items()}
+    return SavedModel(spec, weights, trained=trained)

@@ -7,6 +7,7 @@ import numpy as np
 import optax
 from flax import nnx, struct
 
+from twoaspect_jax.errors import UserError, abridge
 from twoaspect_jax.model.network import TwoAspect, Weights, variables
 from twoaspect_jax.model.spec import ModelSpec
 from twoaspect_jax.training import loss_scale
@@ -58,6 +59,15 @@ class TrainState(struct.PyTreeNode):
 
     def restore(self, training_arrays: Weights) -> "TrainState":
         """Completes a state that was created from a checkpoint's model_weights."""
+        wanted, found = (
+            {(name, np.shape(array)) for name, array in arrays.items()}
+            for arrays in (self.training_arrays(), training_arrays)
+        )
+        if unfit := sorted({name for name, _ in wanted ^ found}):
+            raise UserError(
+                "The latest checkpoint does not fit this run, and was left as it is. These arrays "
+                f"are missing, unknown or of another shape:\n{abridge(unfit)}"
+            )
         return jax.tree.map_with_path(lambda p, leaf: training_arrays.get(_name(p), leaf), self)
 
 

@@ -32,7 +32,8 @@ class Batch(NamedTuple):
     faces: Any  # uint8 [frames, 112, 112, 3]
     labels: Any  # float32 [frames, 15], NaN where missing
     gaps: Any  # float32 [frames]
-    starts: Any  # bool [frames]
+    starts: Any  # bool [frames]: where a clip begins
+    opens: Any  # bool [frames]: where a video of several frames begins
 
 
 class Outcome(NamedTuple):
@@ -68,7 +69,8 @@ def make_train_step(
         else:
             images = preprocess(batch.faces, spec)
         feature_map = model.backbone(images.astype(dtype), Mode() if state.frozen else mode)
-        logits = model.smooth(model.head(feature_map, mode)["logits"], batch.gaps, batch.starts)
+        logits = model.head(feature_map, mode)["logits"]
+        logits = model.smooth(logits, batch.gaps, batch.starts, batch.opens)
 
         by_task = task_losses(logits, batch.labels, class_weights)
         loss = sum(config.loss[task] * by_task[task] for task in TASK_SIZES)

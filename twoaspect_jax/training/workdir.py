@@ -21,11 +21,12 @@ from twoaspect_jax.files import write_text
 from twoaspect_jax.training import hosts
 from twoaspect_jax.training.checkpoint_writer import check_storage
 from twoaspect_jax.weights import checkpoints
-from twoaspect_jax.weights.saved import FORMAT_VERSION, RUN_RECORD, read_json
+from twoaspect_jax.weights.checkpoints import Checkpoint
+from twoaspect_jax.weights.saved import FORMAT_VERSION, RUN_RECORD, read_run_record
 
 log = logging.getLogger(__name__)
 
-METRICS, SUMMARY = "metrics.jsonl", "summary.json"
+METRICS, SUMMARY, PARAMETERS = "metrics.jsonl", "summary.json", "parameters.txt"
 PACKAGES = ("twoaspect-jax", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
 # These may change between launches. The rows themselves are compared by their digest.
 FREE_SETTINGS = {
@@ -40,13 +41,21 @@ def claim(workdir: Path, config: ConfigDict) -> Iterator[None]:
     root = Path(config.data.root).expanduser().resolve()
     if config.data.root and Path(resolved(workdir)).is_relative_to(root):
         raise UserError(f"{workdir} is inside the data folder; give a --workdir outside {root}.")
-    for name in (METRICS, SUMMARY, checkpoints.FOLDER):
-        if (workdir / name).exists() and not (workdir / RUN_RECORD).exists():
-            raise UserError(f"{workdir} holds {name} but no {RUN_RECORD}; give another --workdir.")
+    _check_ours(workdir)
     with _lock(workdir):
         _check_same_settings(workdir, config)
         check_storage(workdir)
         yield
+
+
+def _check_ours(workdir: Path) -> None:
+    """A run must not overwrite files that merely have the names of its own."""
+    if (workdir / RUN_RECORD).exists():
+        read_run_record(workdir)
+        return
+    for name in (METRICS, SUMMARY, PARAMETERS, checkpoints.FOLDER):
+        if (workdir / name).exists():
+            raise UserError(f"{workdir} holds {name} but no {RUN_RECORD}; give another --workdir.")
 
 
 def _lock(workdir: Path) -> AbstractContextManager[Any]:
@@ -87,15 +96,16 @@ def warn_unless_shared(workdir: Path) -> None:
 
 def check_not_taken_over(workdir: Path, record: dict[str, Any]) -> None:
     """Where no lock reaches, as in a bucket or between machines, the newer of two runs goes on."""
-    if read_json(workdir / RUN_RECORD)["launches"] != record["launches"]:
+    if read_run_record(workdir)["launches"] != record["launches"]:
         raise UserError(f"Another run has started in {workdir}; this one stops without saving.")
 
 
 def read_config(workdir: Path) -> ConfigDict:
-    if not (workdir / RUN_RECORD).exists():
-        raise UserError(f"{workdir} has no {RUN_RECORD}; name the workdir of a training run.")
     config = default_config()
-    config.update_from_flattened_dict(read_json(workdir / RUN_RECORD)["config"])
+    try:
+        config.update_from_flattened_dict(read_run_record(workdir)["config"])
+    except (KeyError, TypeError) as error:
+        raise UserError(f"{workdir / RUN_RECORD} is damaged ({error}); restore it.") from None
     return config
 
 
@@ -104,7 +114,9 @@ def _check_same_settings(workdir: Path, config: ConfigDict) -> None:
         return  # nothing was kept, so nothing can be mixed up
     before, now = flatten(read_config(workdir)), flatten(config)
     before["train.epochs"] = max(before["train.epochs"], now["train.epochs"])  # more is allowed
-    changed = [key for key in before if key not in FREE_SETTINGS and before[key] != now[key]]
+    asked = before | read_run_record(workdir).get("overruled", {})
+    changed = [key for key in before if now[key] not in (before[key], asked[key])]
+    changed = [key for key in changed if key not in FREE_SETTINGS]
     if changed:
         lines = "".join(f"  {key}: {before[key]!r} there, {now[key]!r} now\n" for key in changed)
         raise UserError(
@@ -113,9 +125,12 @@ def _check_same_settings(workdir: Path, config: ConfigDict) -> None:
         )
 
 
-def record_launch(workdir: Path, config: ConfigDict, data_digest: str, step: int) -> dict[str, Any]:
-    path = workdir / RUN_RECORD
-    earlier = read_json(path) if step else {"data_digest": data_digest, "launches": []}
+def record_launch(
+    workdir: Path, config: ConfigDict, data_digest: str, start: Checkpoint
+) -> dict[str, Any]:
+    earlier: dict[str, Any] = {"data_digest": data_digest, "launches": []}
+    if start.step:
+        earlier = read_run_record(workdir)
     if earlier["data_digest"] != data_digest:
         raise UserError(
             f"The rows or labels in data.root are not those that {workdir} was trained on; "
@@ -123,22 +138,26 @@ def record_launch(workdir: Path, config: ConfigDict, data_digest: str, step: int
         )
     launch = {
         "time": datetime.now(UTC).isoformat(timespec="milliseconds"),
-        "step": step,
+        "step": start.step,
         "versions": {"python": platform.python_version()}
         | {p: metadata.version(p) for p in PACKAGES},
         "devices": [device.device_kind for device in jax.devices()],
         "hosts": jax.process_count(),
     }
-    settings = flatten(config)
+    # Pretrained weights overrule the config. Its own values are kept, so the same command resumes.
+    asked, own = flatten(config), {f"model.{k}": v for k, v in start.model.spec.settings().items()}
+    overruled = {key: asked[key] for key in own if asked[key] != own[key]}
+    settings = asked | own
     if config.data.root:  # so that a report finds the data from anywhere
         settings["data.root"] = str(Path(config.data.root).expanduser().resolve())
     record = {
         "format_version": FORMAT_VERSION,
         "config": settings,
+        "overruled": earlier.get("overruled", {}) | overruled,
         "data_digest": data_digest,
         "launches": [*earlier["launches"], launch],
     }
-    write_text(path, json.dumps(record, indent=2) + "\n")
+    write_text(workdir / RUN_RECORD, json.dumps(record, indent=2) + "\n")
     return record
 
 

@@ -1,27 +1,23 @@
-"""A workdir's Orbax checkpoints. Each holds a model, the rest of the train state, and its scores.
+"""A workdir's checkpoints. Each holds a model, the rest of the train state, and its scores.
 
-They are plain NumPy arrays that one host writes, so any number of devices or hosts can read them.
 training/checkpoint_writer.py writes them.
 """
 
-import json
 import logging
 import uuid
-import zlib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import jax
-import numpy as np
 import orbax.checkpoint as ocp
-from absl import flags
 
-from twoaspect_jax.buckets import in_bucket, resolved
-from twoaspect_jax.errors import UserError
+from twoaspect_jax.buckets import in_bucket
+from twoaspect_jax.errors import UserError, one_line
 from twoaspect_jax.files import write_text
 from twoaspect_jax.model.network import Weights
-from twoaspect_jax.weights.saved import SavedModel, migrate
+from twoaspect_jax.weights.checkpoint_files import is_as_written, read_items, read_record
+from twoaspect_jax.weights.migrations import is_format_1, migrate_checkpoint
+from twoaspect_jax.weights.saved import RUN_RECORD, SavedModel, read_run_record
 
 log = logging.getLogger(__name__)
 
@@ -43,29 +39,59 @@ class DamagedCheckpoint(UserError):
 def read_checkpoint(workdir: Path, step: int, with_training: bool = True) -> Checkpoint:
     folder = workdir / FOLDER / str(step)
     try:
-        record, arrays = read_items(
-            workdir, step, ["model", "training"] if with_training else ["model"]
-        )
+        record = read_record(folder)
+        items = ["model", "training"] if with_training or is_format_1(record) else ["model"]
+        arrays = read_items(folder, items)
     except MemoryError:
         raise
-    except Exception as error:  # what Orbax raises depends on which file was hit
-        raise DamagedCheckpoint(f"{folder} is damaged ({str(error)[:120]}).") from None
-    model = SavedModel.from_description(migrate(record, workdir), arrays["model"], folder)
+    except Exception as error:  # Orbax's errors do not tell damage from any other trouble
+        raise _diagnose(folder, error) from None
+    if is_format_1(record):
+        record = migrate_checkpoint(record, read_run_record(workdir)["config"], arrays["training"])
+    model = SavedModel.from_description(record, arrays["model"], folder)
     return Checkpoint(step, model, arrays.get("training", {}), record["scores"])
 
 
+def _diagnose(folder: Path, error: Exception) -> UserError:
+    try:
+        whole = is_as_written(folder)
+    except OSError as denied:
+        return UserError(f"{folder} cannot be opened: {denied}\nMend that, and try again.")
+    if whole:
+        return UserError(
+            f"{folder} is whole, but Orbax {ocp.__version__} does not read it: {one_line(error)}\n"
+            f"Try again, or with the package versions that {RUN_RECORD} lists."
+        )
+    return DamagedCheckpoint(f"{folder} is damaged ({str(error)[:120]}).")
+
+
 def latest_checkpoint(workdir: Path) -> Checkpoint | None:
-    """The newest one that is whole. Damaged ones are moved aside, not deleted."""
+    """The newest one that is whole. Only once it is read are later, damaged ones moved aside."""
+    damaged: dict[int, DamagedCheckpoint] = {}
     for step in reversed(saved_steps(workdir)):
         try:
-            return read_checkpoint(workdir, step)
+            checkpoint = read_checkpoint(workdir, step)
         except DamagedCheckpoint as error:
-            aside = workdir / DAMAGED / uuid.uuid4().hex[:8] / str(step)
-            aside.parent.mkdir(parents=True)
-            write_text(aside.parent / "cause.txt", f"{error}\n")  # no bucket has an empty folder
-            (workdir / FOLDER / str(step)).rename(aside)
-            log.warning("%s Moved it to %s; going on from the one before.", error, aside)
+            damaged[step] = error
+            continue
+        for later, cause in damaged.items():
+            _move_aside(workdir, later, cause)
+        return checkpoint
+    if damaged:
+        raise UserError(
+            f"None of the checkpoints in {workdir} can be read, and none was changed. "
+            f"{damaged[max(damaged)]}\nRestore them, try the package versions that {RUN_RECORD} "
+            "lists, or give another --workdir to start again."
+        )
     return None
+
+
+def _move_aside(workdir: Path, step: int, cause: DamagedCheckpoint) -> None:
+    aside = workdir / DAMAGED / uuid.uuid4().hex[:8] / str(step)
+    aside.parent.mkdir(parents=True)
+    write_text(aside.parent / "cause.txt", f"{cause}\n")  # no bucket has an empty folder
+    (workdir / FOLDER / str(step)).rename(aside)
+    log.warning("%s Moved it to %s; going on from the one before.", cause, aside)
 
 
 def saved_steps(workdir: Path) -> list[int]:
@@ -81,60 +107,19 @@ def saved_scores(workdir: Path) -> dict[int, dict[str, Any]]:
     scores = {}
     for step in saved_steps(workdir):
         try:
-            scores[step] = _record(workdir, step)["scores"]
-        except (OSError, ValueError, KeyError):
+            scores[step] = read_record(workdir / FOLDER / str(step))["scores"]
+        except (FileNotFoundError, ValueError, KeyError):
             log.warning("%s is damaged and left out.", workdir / FOLDER / str(step))
     return {step: figures for step, figures in scores.items() if figures}
+
+
+def best_of(scores: dict[int, dict[str, Any]]) -> int:
+    """The step; of equal scores, the later."""
+    return max(scores, key=lambda step: (scores[step]["score"], step))
 
 
 def best_step(workdir: Path) -> int:
     scores = saved_scores(workdir)
     if not scores:
         raise UserError(f"{workdir} has no validated checkpoint yet; train for at least one epoch.")
-    return max(scores, key=lambda step: (scores[step]["score"], step))
-
-
-def read_items(
-    workdir: Path, step: int, items: list[str]
-) -> tuple[dict[str, Any], dict[str, Weights]]:
-    record, arrays = _record(workdir, step), {}
-    for item in items:
-        reader = ocp.Checkpointer(handlers()[item], multiprocessing_options=first_host_alone())
-        found = reader.restore(resolved(workdir / FOLDER / str(step) / item))
-        arrays[item] = rekey(found, "-", "/")
-        if checksum(arrays[item]) != record["checksums"][item]:
-            raise ValueError("its checksum differs")
-    return record, arrays
-
-
-def _record(workdir: Path, step: int) -> dict[str, Any]:
-    return json.loads((workdir / FOLDER / str(step) / "record" / "record.json").read_bytes())
-
-
-def first_host_alone() -> Any:
-    if jax.distributed.is_initialized():
-        # Orbax would number hosts by jax.process_index(), and meet them by the launcher's numbers.
-        flags.FLAGS["experimental_orbax_use_distributed_process_id"].value = True
-        flags.FLAGS.mark_as_parsed()
-    return ocp.options.MultiprocessingOptions(active_processes={0}, barrier_sync_key_prefix="0")
-
-
-def handlers() -> dict[str, Any]:
-    alone: dict[str, Any] = {"multiprocessing_options": first_host_alone()}
-    return {
-        "model": ocp.PyTreeCheckpointHandler(**alone),
-        "training": ocp.PyTreeCheckpointHandler(**alone),
-        "record": ocp.JsonCheckpointHandler("record.json", **alone),
-    }
-
-
-def rekey(arrays: Weights, old: str, new: str) -> Weights:
-    """Orbax makes a path of each name, so names hold no slash on disk."""
-    return {name.replace(old, new): np.asarray(array) for name, array in arrays.items()}
-
-
-def checksum(arrays: Weights) -> int:
-    total = 0
-    for name in sorted(arrays):
-        total = zlib.crc32(np.asarray(arrays[name]).tobytes(), total)
-    return total
+    return best_of(scores)

@@ -47,7 +47,7 @@ def convert(tensors: Tensors, source: object, **settings: Any) -> SavedModel:
     spec = ModelSpec(backbone=name, **known | settings)
     translation = Translation(tensors, weight_shapes(spec, whole=False))
     translate(translation)
-    return SavedModel(spec, translation.finish(source))
+    return SavedModel(spec, translation.finish(source), trained=())
 
 
 def _whole_model(

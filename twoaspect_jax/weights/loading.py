@@ -15,6 +15,7 @@ from twoaspect_jax.weights.saved import (
     SavedModel,
     read_json,
     read_model_folder,
+    read_run_record,
 )
 from twoaspect_jax.weights.state_dict import read_state_dict
 
@@ -29,7 +30,7 @@ def load_weights(name: PathLike) -> SavedModel:
     if (path / RUN_RECORD).exists():
         from twoaspect_jax.weights import checkpoints  # Orbax is slow to import
 
-        read_json(path / RUN_RECORD)
+        read_run_record(path)
         step = checkpoints.best_step(path)
         return checkpoints.read_checkpoint(path, step, with_training=False).model
     if in_bucket(path):
