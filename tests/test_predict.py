@@ -118,7 +118,7 @@ def test_people_keep_their_own_ids_and_a_newcomer_inherits_nothing(model, people
         [1, 2],
         [1, 2],
     ]
-    opening = next(model.predict_frames([np.hstack(scenes[-1])])).faces[1]
+    opening = next(model.predict_frames([np.hstack(scenes[-1])] * 2)).faces[1]
     assert frames[4].faces[1].aus == pytest.approx(opening.aus, abs=1e-5)
     assert frames[4].faces[0].aus != pytest.approx(
         frames[2].faces[1].aus, abs=1e-3

@@ -131,8 +131,10 @@ def test_a_full_disk_keeps_the_earlier_checkpoints(workdir, data, tmp_path, monk
 def test_a_checkpoint_that_would_not_fit_is_not_begun(own_workdir, monkeypatch):
     checkpoint = checkpoints.latest_checkpoint(own_workdir)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(total=10**9, free=10**6))
+    writer = CheckpointWriter(own_workdir)
+    writer.save(checkpoint)
     with pytest.raises(UserError, match="1 MB are free"):
-        CheckpointWriter(own_workdir).save(checkpoint)
+        writer.close()
 
 
 def test_a_loss_that_stays_infinite_stops_the_run_with_its_last_good_state(

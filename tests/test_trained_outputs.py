@@ -67,7 +67,9 @@ def test_an_export_advertises_and_gives_only_those(expressions_run, cli, tmp_pat
     optional("jax2onnx")
     cli("export", expressions_run, "--out", tmp_path, "--onnx")
     card = (tmp_path / "README.md").read_text().lower()
-    assert "expression" in card and not any(word in card for word in ("valence", "action-units", "aus"))
+    assert "expression" in card and not any(
+        word in card for word in ("valence", "action-units", "aus")
+    )
     session = optional("onnxruntime").InferenceSession(tmp_path / "model.onnx")
     timing = {"gaps": np.ones(1, np.float32), "starts": np.ones(1, bool)}
     state = np.zeros((1, 22), np.float32)

@@ -1,6 +1,7 @@
 """Where caches live, and how a file is written so that it is whole or absent."""
 
 import atexit
+import hashlib
 import os
 import re
 import shutil
@@ -8,6 +9,7 @@ import tempfile
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 
 from twoaspect_jax.buckets import in_bucket, resolved
@@ -30,10 +32,17 @@ def plain_path(folder: Path) -> Path:
     folder = resolved(folder)
     if in_bucket(folder) or PLAIN_PATH.fullmatch(str(folder)):
         return folder
-    link = Path(tempfile.mkdtemp(prefix="twoaspect-"), "link")
-    link.symlink_to(folder)
-    atexit.register(shutil.rmtree, link.parent, ignore_errors=True)
+    link = _links() / hashlib.sha256(os.fsencode(folder)).hexdigest()[:16]
+    if not link.is_symlink():
+        link.symlink_to(folder)
     return link
+
+
+@cache
+def _links() -> Path:
+    folder = Path(tempfile.mkdtemp(prefix="twoaspect-"))
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return folder
 
 
 def is_stream(path: Path) -> bool:

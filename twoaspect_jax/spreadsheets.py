@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any, TextIO
 
 FORMULA = re.compile(r"\s*[=+@-]")
-OTHER_DELIMITERS = re.compile(r"[;\t]|\s[=+@]")
+OTHER_DELIMITERS = re.compile(r"[;\t\r\n]| [=+@]")
 
 
 def write_row(file: TextIO, row: Sequence[object], ending: str = "\r\n") -> None:

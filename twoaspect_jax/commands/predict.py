@@ -1,5 +1,6 @@
 """Predict AUs, expression, valence and arousal for each face in videos, photos and folders."""
 
+import logging
 from argparse import ArgumentParser, Namespace
 from itertools import chain
 from pathlib import Path
@@ -7,13 +8,15 @@ from typing import TYPE_CHECKING
 
 from twoaspect_jax.commands import options
 from twoaspect_jax.errors import UserError
-from twoaspect_jax.outputs import check_outputs
+from twoaspect_jax.outputs import check_outputs, holds_data
 from twoaspect_jax.stopping import Interrupted, stop_requests
 
 if TYPE_CHECKING:
     from twoaspect_jax.api import Model
     from twoaspect_jax.inference.media import Clip
     from twoaspect_jax.reports.recording import Output
+
+log = logging.getLogger(__name__)
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -100,13 +103,18 @@ def _record(
             written = [recording.end(finished, not problems) for recording in recordings]
 
     problems += [recording.failure for recording in recordings if recording.failure]
-    if stop.is_set() or problems:
-        for output, file in zip(outputs, written, strict=True):
-            if file:
-                problems.append(f"What could be made is in {file}.")
-            if file != output.path and output.path.is_file():
-                problems.append(f"{output.path} is from an earlier run, and was left as it is.")
-        raise (Interrupted if stop.is_set() else UserError)("\n".join(problems))
+    notes = []
+    for output, file in zip(outputs, written, strict=True):
+        if file and (problems or not finished):
+            notes.append(f"What could be made is in {file}.")
+        if file != output.path and holds_data(output.path):
+            notes.append(f"{output.path} is from an earlier run, and was left as it is.")
+    if stop.is_set():
+        raise Interrupted("\n".join(["Stopped.", *problems, *notes]))
+    if problems:
+        raise UserError("\n".join(problems + notes))
+    for note in notes:
+        log.warning(note)
 
 
 def _sort_out(arguments: Namespace) -> tuple[list[str], list["Clip"], list[str]]:
