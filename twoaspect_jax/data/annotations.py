@@ -16,6 +16,10 @@ import numpy as np
 from twoaspect_jax.errors import UserError, abridge
 from twoaspect_jax.labels import AU_NUMBERS, EXPRESSIONS, LABEL_NAMES
 
+ANNOTATION_FILES = {  # the name since ABAW4, then ABAW3's
+    "training": ("training_set_annotations.txt", "train_set.txt"),
+    "validation": ("validation_set_annotations.txt", "validation_set.txt"),
+}
 HEADER = "image,valence,arousal,expression,aus"
 MISSING = (-5, -5, *[-1] * (len(LABEL_NAMES) - 2))  # what a file holds in place of each label
 IMAGE_NAME = re.compile(r"(?P<video>.+)/(?P<prefix>[^/]*?)(?P<frame>[0-9]{1,15})(?P<suffix>\.\w+)")

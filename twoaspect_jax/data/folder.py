@@ -8,17 +8,13 @@ from pathlib import Path
 
 import numpy as np
 
-from twoaspect_jax.data.annotations import Rows, image_key, read_rows
+from twoaspect_jax.data.annotations import ANNOTATION_FILES, Rows, image_key, read_rows
 from twoaspect_jax.data.images import read_face
 from twoaspect_jax.errors import UserError, abridge
 from twoaspect_jax.files import PathLike
 
 log = logging.getLogger(__name__)
 
-ANNOTATION_FILES = {  # the name since ABAW4, then ABAW3's
-    "training": ("training_set_annotations.txt", "train_set.txt"),
-    "validation": ("validation_set_annotations.txt", "validation_set.txt"),
-}
 IMAGE_FOLDER = "cropped_aligned"
 LAYOUT = (
     f"{ANNOTATION_FILES['training'][0]}, {ANNOTATION_FILES['validation'][0]} and {IMAGE_FOLDER}/"

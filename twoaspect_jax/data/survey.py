@@ -7,9 +7,8 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from twoaspect_jax.data.annotations import Rows, survey_rows
+from twoaspect_jax.data.annotations import ANNOTATION_FILES, Rows, survey_rows
 from twoaspect_jax.data.folder import (
-    ANNOTATION_FILES,
     annotation_file,
     image_folders,
     locate_images,

@@ -15,19 +15,25 @@ LUMINANCE = np.array([[0.2627, 0.6780, 0.0593]], np.float32)
 BT2020_TO_SRGB = np.array(
     [(1.6605, -0.5876, -0.0728), (-0.1246, 1.1329, -0.0083), (-0.0182, -0.1006, 1.1187)], np.float32
 )
+STRIP = 16  # rows at a time, so that they stay in the processor's cache
 LEVELS, BRIGHTEST = 2**16, 8  # light is looked up in this many steps, up to this many whites
 
 
 def to_srgb(pixels: np.ndarray, transfer: int, primaries: int) -> np.ndarray:
     """From uint16 [height, width, 3] to uint8."""
-    light = _light_table(transfer)[pixels]
+    strips = (pixels[top : top + STRIP] for top in range(0, len(pixels), STRIP))
+    return np.concatenate([_map(strip, transfer, primaries) for strip in strips])
+
+
+def _map(pixels: np.ndarray, transfer: int, primaries: int) -> np.ndarray:
+    light = _light_table(transfer).take(pixels)
     if transfer == HLG:  # it holds the scene's light, which a display raises to the power 1.2
-        light *= cv2.pow(cv2.transform(light, LUMINANCE), 0.2)[..., None]
-        light *= HLG_PEAK / WHITE
+        gain = cv2.transform(light, LUMINANCE) ** 0.2 * (HLG_PEAK / WHITE)
+        light *= cv2.merge([gain] * 3)
     if primaries == BT2020:
         light = cv2.transform(light, BT2020_TO_SRGB)
     light *= (LEVELS - 1) / BRIGHTEST
-    return _srgb_table()[light.clip(0, LEVELS - 1, out=light).astype(np.uint16)]
+    return _srgb_table().take(light.clip(0, LEVELS - 1, out=light).astype(np.uint16))
 
 
 @cache

@@ -5,8 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from twoaspect_jax.data.annotations import HEADER, Rows, format_row, read_rows
-from twoaspect_jax.data.folder import ANNOTATION_FILES
+from twoaspect_jax.data.annotations import ANNOTATION_FILES, HEADER, Rows, format_row, read_rows
 from twoaspect_jax.errors import UserError, abridge
 from twoaspect_jax.files import whole_or_absent
 from twoaspect_jax.labels import LABEL_NAMES
