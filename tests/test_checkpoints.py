@@ -88,6 +88,12 @@ def test_checkpoints_that_cannot_be_read_stop_the_run_and_stay(
     assert snapshot(own_workdir) == before
 
 
+def test_a_finished_run_without_checkpoints_keeps_its_results(own_workdir, data):
+    shutil.rmtree(own_workdir / "checkpoints")
+    with pytest.raises(UserError, match="results but no checkpoint"):
+        train_and_evaluate(tiny_config(data), own_workdir)
+
+
 def test_a_missing_array_is_refused(own_workdir, data):
     latest, writer = checkpoints.latest_checkpoint(own_workdir), CheckpointWriter(own_workdir)
     del latest.training["adam/nu/classifiers/va/bias"]

@@ -165,3 +165,10 @@ def test_augmentation_mirrors_half_and_jitters_four_in_five():
     assert (np.abs(colours - plain[0, 28, 5]).max(axis=1) > 1e-4).mean() == pytest.approx(
         0.8, abs=0.06
     )
+
+
+def test_the_initial_state_learns_only_where_a_video_opens():
+    step, state = set_up(tiny_config(""))
+    for opens in (BATCH.opens, np.zeros(16, bool)):
+        moments = take(step, state, BATCH._replace(opens=opens))[0].adam.mu
+        assert moments["initial_state/va"].any() == opens.any()

@@ -41,17 +41,22 @@ def claim(workdir: Path, config: ConfigDict) -> Iterator[None]:
     root = Path(config.data.root).expanduser().resolve()
     if config.data.root and Path(resolved(workdir)).is_relative_to(root):
         raise UserError(f"{workdir} is inside the data folder; give a --workdir outside {root}.")
-    _check_ours(workdir)
+    _check_nothing_is_lost(workdir)
     with _lock(workdir):
         _check_same_settings(workdir, config)
         check_storage(workdir)
         yield
 
 
-def _check_ours(workdir: Path) -> None:
-    """A run must not overwrite files that merely have the names of its own."""
+def _check_nothing_is_lost(workdir: Path) -> None:
+    """A new run must overwrite neither earlier results, nor files that merely share its names."""
     if (workdir / RUN_RECORD).exists():
         read_run_record(workdir)
+        if (workdir / SUMMARY).exists() and not checkpoints.saved_steps(workdir):
+            raise UserError(
+                f"{workdir} holds a finished run's results but no checkpoint; restore its "
+                f"{checkpoints.FOLDER} folder, or give another --workdir."
+            )
         return
     for name in (METRICS, SUMMARY, PARAMETERS, checkpoints.FOLDER):
         if (workdir / name).exists():

@@ -47,7 +47,11 @@ def read_checkpoint(workdir: Path, step: int, with_training: bool = True) -> Che
     except Exception as error:  # Orbax's errors do not tell damage from any other trouble
         raise _diagnose(folder, error) from None
     if is_format_1(record):
-        record = migrate_checkpoint(record, read_run_record(workdir)["config"], arrays["training"])
+        settings = read_run_record(workdir)["config"]
+        try:
+            record = migrate_checkpoint(record, settings, arrays["training"])
+        except KeyError as error:
+            raise UserError(f"{folder} or its {RUN_RECORD} lacks {error}; restore it.") from None
     model = SavedModel.from_description(record, arrays["model"], folder)
     return Checkpoint(step, model, arrays.get("training", {}), record["scores"])
 
