@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import groupby
@@ -108,10 +108,9 @@ def _search(root: Path) -> list[Path]:
     """Its videos and photos, through links too. Whatever else it holds is named in the log."""
     files: list[Path] = []
     left_out: dict[str, list[Path]] = defaultdict(list)
-    folders, seen = [root], set[Path]()
+    folders, seen = deque([root]), set[Path]()
     while folders:
-        # Links wait, so that a folder which is reached both ways goes by its own name.
-        folder = folders.pop(next((i for i, f in enumerate(folders) if not f.is_symlink()), 0))
+        folder = folders.popleft()
         if folder.resolve() in seen:
             left_out["a link to a folder that is already read"].append(folder)
             continue
@@ -124,8 +123,10 @@ def _search(root: Path) -> list[Path]:
         for entry in entries:
             if entry.name.startswith("."):
                 left_out["hidden"].append(entry)
+            elif entry.is_dir() and entry.is_symlink():
+                folders.append(entry)  # last, so that a folder reached both ways keeps its own name
             elif entry.is_dir():
-                folders.append(entry)
+                folders.appendleft(entry)
             elif entry.suffix.lower() not in KNOWN_SUFFIXES:
                 left_out[f"{entry.suffix.lower() or 'no ending'}: not a video or photo"].append(
                     entry

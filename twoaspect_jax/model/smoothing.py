@@ -54,7 +54,7 @@ def recurrence(
     gaps: Array,  # [frames]: frames since the row before
     starts: Array,  # [frames]: true where a clip or a video begins
     memory: RowMemory | TimeMemory,
-    before: Array,  # [frames, 22] or [22]: f[-1], read at starts only
+    before: Array,  # [frames, 22]: f[-1], read at starts only
 ) -> tuple[Array, Array]:
     """Gives `fresh` and `keep` of f[t] = fresh[t] + keep[t] * f[t-1]. A start keeps nothing."""
     keep, starts = memory.keep(jnp.where(starts, 1.0, gaps)), starts[:, None]

@@ -31,10 +31,8 @@ class Thresholds:
         for limits in (self.au, *self.without_fold):
             if len(limits) != len(AUS) or not all(0 <= limit <= 1 for limit in limits):
                 raise ValueError(f"the thresholds {limits} are not {len(AUS)} probabilities")
-        folds = range(len(self.without_fold))
-        if not isinstance(self.fold_of_video, dict) or not {*self.fold_of_video.values()} <= {
-            *folds
-        }:
+        folds, by_video = set(range(len(self.without_fold))), self.fold_of_video
+        if not isinstance(by_video, dict) or not folds.issuperset(by_video.values()):
             raise ValueError("fold_of_video names folds that have no thresholds")
 
     @classmethod

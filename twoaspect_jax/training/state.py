@@ -11,7 +11,7 @@ from twoaspect_jax.errors import UserError, abridge
 from twoaspect_jax.model.network import TwoAspect, Weights, variables
 from twoaspect_jax.model.spec import ModelSpec
 from twoaspect_jax.training import loss_scale
-from twoaspect_jax.weights.saved import BACKBONE
+from twoaspect_jax.weights.saved import BACKBONE, misfits
 
 
 class TrainState(struct.PyTreeNode):
@@ -59,11 +59,8 @@ class TrainState(struct.PyTreeNode):
 
     def restore(self, training_arrays: Weights) -> "TrainState":
         """Completes a state that was created from a checkpoint's model_weights."""
-        wanted, found = (
-            {(name, np.shape(array)) for name, array in arrays.items()}
-            for arrays in (self.training_arrays(), training_arrays)
-        )
-        if unfit := sorted({name for name, _ in wanted ^ found}):
+        shapes = {name: np.shape(array) for name, array in self.training_arrays().items()}
+        if unfit := misfits(training_arrays, shapes):
             raise UserError(
                 "The latest checkpoint does not fit this run, and was left as it is. These arrays "
                 f"are missing, unknown or of another shape:\n{abridge(unfit)}"

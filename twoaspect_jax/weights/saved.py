@@ -64,9 +64,7 @@ class SavedModel:
         except (KeyError, MemoryError, TypeError, UserError, ValueError) as error:
             cause = f"it lacks {error}" if isinstance(error, KeyError) else error
             raise UserError(f"{source} has a damaged description ({cause}); restore it.") from None
-        found = {name: np.shape(array) for name, array in weights.items()}
-        if found != wanted:
-            names = sorted({name for name, _ in found.items() ^ wanted.items()})
+        if names := misfits(weights, wanted):
             raise UserError(
                 f"{source}: these weights do not fit its description:\n{abridge(names)}"
             )
@@ -94,6 +92,12 @@ class SavedModel:
 def weight_shapes(spec: ModelSpec, whole: bool = True) -> dict[str, tuple[int, ...]]:
     weights = weights_of(TwoAspect(spec))
     return {name: w.shape for name, w in weights.items() if whole or name.startswith(BACKBONE)}
+
+
+def misfits(arrays: Weights, shapes: dict[str, tuple[int, ...]]) -> list[str]:
+    """The names of the arrays that are missing, unknown or of another shape."""
+    found = {name: np.shape(array) for name, array in arrays.items()}
+    return sorted({name for name, _ in found.items() ^ shapes.items()})
 
 
 def read_json(path: Path) -> dict[str, Any]:
