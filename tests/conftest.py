@@ -23,6 +23,13 @@ def cache(tmp_path_factory):
     use_compilation_cache()
 
 
+@pytest.fixture(autouse=True)
+def no_backbones_of_other_tests():
+    from twoaspect_jax.model.backbones import registry
+
+    registry._added.clear()
+
+
 @pytest.fixture
 def full_float32():
     """For tests that call single layers, as the model and the train step set it for theirs."""

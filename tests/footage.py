@@ -6,6 +6,7 @@ import av
 import numpy as np
 
 from twoaspect_jax.inference.media import Clip
+from twoaspect_jax.labels import CHALLENGE
 
 
 def read_video(path):
@@ -32,7 +33,7 @@ def write_video(path, frames, times=None, rotation=0, flipped=False):
 
 
 def numbers(frames):
-    return np.array([face.outputs() for frame in frames for face in frame.faces])
+    return np.array([face.outputs(CHALLENGE) for frame in frames for face in frame.faces])
 
 
 def assert_same(found, wanted):

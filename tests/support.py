@@ -2,7 +2,9 @@
 
 import importlib
 import importlib.util
+import math
 import os
+import re
 import sys
 from functools import cache
 from pathlib import Path
@@ -12,16 +14,16 @@ import pytest
 
 from twoaspect_jax.config import load_config
 from twoaspect_jax.data.annotations import HEADER, Rows, format_row, read_rows
-from twoaspect_jax.labels import LABEL_NAMES
-from twoaspect_jax.model.layers import random_init
-from twoaspect_jax.model.network import TwoAspect, weights_of
-from twoaspect_jax.model.spec import BACKBONES, ModelSpec
+from twoaspect_jax.labels import CHALLENGE
+from twoaspect_jax.model.backbones import find_backbone
+from twoaspect_jax.model.spec import ModelSpec
 from twoaspect_jax.weights import hub
-from twoaspect_jax.weights.convert import INCEPTION_LAYERS
-from twoaspect_jax.weights.saved import SavedModel
+from twoaspect_jax.weights.published_layouts import INCEPTION_LAYERS
+from twoaspect_jax.weights.saved import SavedModel, weight_shapes
 from twoaspect_jax.weights.state_dict import read_state_dict
 
 TESTS = Path(__file__).parent
+EXAMPLES = TESTS.parent / "docs" / "examples"
 EXPECTED = np.load(TESTS / "reference" / "expected.npz")
 TINY = {
     "backbone": "tiny",
@@ -73,12 +75,34 @@ def tiny_command(data, workdir, **changes):
     return [*main, *tiny_flags(data, **changes), f"--workdir={workdir}"]
 
 
+def seeded_weights(shapes, seed=0):
+    """By name, without compiling; large enough for outputs to depend clearly on the face."""
+    constants = {r"/mean$": 0, r"/(var|variance|scale\d?)$": 1, "/mu/": 5, "/log_span/": 1.5}
+    weights = {}
+    for name, shape in shapes.items():
+        if name.endswith("queries"):
+            fan_in = 1 / 3
+        elif name.endswith("taps"):
+            fan_in = 9 * shape[0]
+        elif re.search("(query|key|value)/kernel", name):
+            fan_in = shape[0]
+        elif re.search("^encoders|^fusion/(project|kernel)|au.kernel", name):
+            fan_in = shape[-1]
+        else:
+            fan_in = math.prod(shape[:-1])
+        bound = 0.2 if re.search("bias", name) else 2.5 / math.sqrt(fan_in)
+        draws = np.random.default_rng([seed, *name.encode()]).random(shape, np.float32)
+        weights[name] = (2 * draws - 1) * np.float32(bound)
+        for pattern, value in constants.items():
+            if re.search(pattern, name):
+                weights[name] = np.full(shape, value, np.float32)
+    return weights
+
+
 def tiny_model(seed=0, **changes):
-    """Random weights, large enough for outputs to depend clearly on the face."""
-    spec, init = ModelSpec(**TINY | changes), random_init(seed)
-    return SavedModel(
-        spec, weights_of(TwoAspect(spec, lambda shape, bound: init(shape, 2.5 * bound)))
-    )
+    spec = ModelSpec(**TINY | changes)
+    weights = seeded_weights(weight_shapes(spec), seed)
+    return SavedModel.untuned(spec, weights, spec.label_set.label_names)
 
 
 def random_faces(count, seed=0):
@@ -100,7 +124,8 @@ def make_rows(videos, frames, labels=None):
     images = np.array([f"{v}/{f:05d}.jpg" for v, f in zip(videos, frames, strict=True)], object)
     labels = random_labels(len(images)) if labels is None else labels
     lines = np.arange(len(images)) + 2
-    return Rows(Path("rows.txt"), lines, images, np.array(videos, object), np.array(frames), labels)
+    columns = lines, images, np.array(videos, object), np.array(frames), labels
+    return Rows(Path("rows.txt"), *columns, CHALLENGE)
 
 
 def write_lines(path, *lines):
@@ -112,14 +137,15 @@ def relabel(data, keep, split="*"):
     """Marks every other label in a data folder as missing."""
     for path in data.glob(f"{split}_set_annotations.txt"):
         rows = read_rows(path)
-        labels = np.where(np.isin(LABEL_NAMES, keep), rows.labels, np.nan)
+        labels = np.where(np.isin(CHALLENGE.label_names, keep), rows.labels, np.nan)
         write_lines(path, *map(",".join, map(format_row, rows.images, labels)))
     return data
 
 
 @cache
 def pretrained_file(backbone):
-    return hub.download(BACKBONES[backbone].hub_id, "model.safetensors", "skip this test")
+    files = "config.json", "model.safetensors"
+    return hub.download_folder(find_backbone(backbone).weights, files, "skip this test") / files[1]
 
 
 def whole_state_dict(head, prefix="feature_extractor"):

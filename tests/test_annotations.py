@@ -7,14 +7,14 @@ from support import GOOD_ROW, make_rows, random_labels, write_lines
 from twoaspect_jax.data.annotations import HEADER, format_row, read_rows, survey_rows
 from twoaspect_jax.data.timeline import Timeline
 from twoaspect_jax.errors import UserError
-from twoaspect_jax.labels import LABEL_NAMES
+from twoaspect_jax.labels import CHALLENGE
 
 
 @given(
     seed=st.integers(0, 1000),
     newline=st.sampled_from(["\n", "\r\n", "\r", "\n\n", "\n \n"]),
     mark=st.sampled_from(["", "\ufeff"]),
-    header=st.sampled_from([[], HEADER.split(","), ["Image", *LABEL_NAMES]]),
+    header=st.sampled_from([[], HEADER.split(","), ["Image", *CHALLENGE.label_names]]),
     delimiter=st.sampled_from([",", " , ", ";", "\t"]),
     habits=st.sets(st.sampled_from(["7.0", "backslash", "unpadded", "quotes", "trailing", "0,5"])),
     title=st.sampled_from(["", "Image labels, 1/2/2027; v1.2", "sep=", "Study\n\nRater: A"]),

@@ -17,6 +17,7 @@ def benchmark(tmp_path):
     return Benchmark(argparse.Namespace(frames=8, rounds=2, no_compile=True), tmp_path)
 
 
+@pytest.mark.slow
 def test_a_ratio_is_the_median_of_ours_over_theirs_turn_by_turn(benchmark):
     ours, theirs = SimpleNamespace(rates=[10, 60, 40]), SimpleNamespace(rates=[10, 10, 20])
     benchmark.compare("ratio", ours, theirs)
@@ -37,6 +38,7 @@ def test_a_rate_counts_the_wait_for_the_device_and_not_the_first_call(monkeypatc
     assert (first_call, rate) == (31, 2 * 8 / 1.25)  # two calls fill a turn
 
 
+@pytest.mark.slow
 def test_a_race_sets_our_loader_over_pytorchs(benchmark, data, monkeypatch):
     monkeypatch.setattr("benchmark.drawn", lambda people: data)
     benchmark.loader()

@@ -21,6 +21,7 @@ def snapshot(workdir):
     return {path: path.read_bytes() for path in files}
 
 
+@pytest.mark.slow
 def test_any_path_works(workdir, own_data, tmp_path, monkeypatch, cli):
     study = tmp_path / os.fsdecode(b"[2027] study */{a,b}? 50%20#|@2 \\ 'caf\xc3\xa9' \xe9:")
     study.mkdir(parents=True)
@@ -96,8 +97,8 @@ def test_a_finished_run_without_checkpoints_keeps_its_results(own_workdir, data)
 
 def test_a_missing_array_is_refused(own_workdir, data):
     latest, writer = checkpoints.latest_checkpoint(own_workdir), CheckpointWriter(own_workdir)
-    del latest.training["adam/nu/classifiers/va/bias"]
+    del latest.training["opt_state/adam/nu/classifiers/va/bias"]
     writer.save(latest)
     writer.close()
-    with pytest.raises(UserError, match="adam/nu/classifiers/va/bias"):
+    with pytest.raises(UserError, match="opt_state/adam/nu/classifiers/va/bias"):
         train_and_evaluate(tiny_config(data, train__epochs=4), own_workdir)

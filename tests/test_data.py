@@ -25,9 +25,9 @@ from twoaspect_jax.data import dataset
 from twoaspect_jax.data.clips import ClipSampler
 from twoaspect_jax.data.folder import open_split
 from twoaspect_jax.data.folds import video_folds
+from twoaspect_jax.data.splits import load_data
 from twoaspect_jax.errors import UserError
 from twoaspect_jax.prefetch import prefetch
-from twoaspect_jax.training.inputs import load_data
 
 TRAINING, VALIDATION = "training_set_annotations.txt", "validation_set_annotations.txt"
 

@@ -40,6 +40,7 @@ def products_of_float32(program):
 
 
 @pytest.mark.parametrize(("gpu", "half"), [("h100", "bf16"), ("t4", "f16")])
+@pytest.mark.slow
 def test_a_small_model_compiles_for_two_gpus(tmp_path, gpu, half):
     optional("jax_plugins")  # the cuda extra
     tool = [sys.executable, TESTS.parent / "tools" / "compile_for_gpu.py"]

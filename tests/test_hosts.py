@@ -16,8 +16,8 @@ from support import tiny_flags
 from twoaspect_jax import devices
 from twoaspect_jax.errors import UserError
 from twoaspect_jax.training import cluster
-from twoaspect_jax.training.workdir import read_metrics
 from twoaspect_jax.weights.checkpoints import saved_steps
+from twoaspect_jax.workdir import read_metrics
 
 # As on a pod, the runtime numbers the hosts in another order than the launcher does.
 POD_HOST = """
@@ -74,6 +74,7 @@ def finish(hosts, status):
     return printed
 
 
+@pytest.mark.slow
 def test_two_hosts_resume_one_hosts_run_and_match_it(workdir, disks, launch, tmp_path):
     run = shutil.copytree(workdir, disks[0] / "run")
     shutil.rmtree(run / "checkpoints" / "30")
@@ -90,6 +91,7 @@ def test_two_hosts_resume_one_hosts_run_and_match_it(workdir, disks, launch, tmp
     assert not list(tmp_path.glob("compiled/*"))  # no host may find a program that another lacks
 
 
+@pytest.mark.slow
 def test_sigterm_on_one_host_saves_and_stops_all_and_another_leader_is_refused(disks, launch):
     hosts = launch(disks, train__epochs=1000)
     assert any("Compiled the train step" in line for line in hosts[0].stdout)
@@ -102,6 +104,7 @@ def test_sigterm_on_one_host_saves_and_stops_all_and_another_leader_is_refused(d
 
 
 @pytest.mark.parametrize(("kept", "message"), [(0, "error: On host 1"), (100, "differ between")])
+@pytest.mark.slow
 def test_one_hosts_bad_data_stops_all(disks, launch, kept, message):
     labels = disks[1] / "data" / "training_set_annotations.txt"
     labels.write_text("\n".join(labels.read_text().splitlines()[:kept]))

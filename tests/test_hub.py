@@ -8,7 +8,6 @@ from local_servers import Hub, serve
 from support import tiny_config
 
 from twoaspect_jax.errors import UserError
-from twoaspect_jax.model.spec import BACKBONES
 from twoaspect_jax.training.start import initial_model
 from twoaspect_jax.weights import hub
 from twoaspect_jax.weights.loading import load_model, names_a_model
@@ -45,14 +44,13 @@ def test_a_models_files_come_from_one_commit(server, name, revision):
 
 
 def test_default_weights_are_pinned_and_no_local_folder_hides_them(server, tmp_path):
-    repository = BACKBONES["inception"].hub_id
+    repository = "timm/inception_v3.tv_in1k"
     (tmp_path / repository).mkdir(parents=True)
     with pytest.raises(UserError, match="could not be downloaded"):
         initial_model(tiny_config("", model__backbone="inception", model__image_size=64))
-    assert (
-        "HEAD",
-        f"/{repository}/resolve/{hub.REVISIONS[repository]}/config.json",
-    ) in server.requests
+    commit = hub.default_revisions()[repository]
+    assert len(commit) == 40
+    assert ("HEAD", f"/{repository}/resolve/{commit}/config.json") in server.requests
 
 
 @pytest.mark.parametrize("name", ["runs/mtl", "run/mtl", "rusn/mtl", "Models/best", "stduy/seed-1"])

@@ -9,8 +9,9 @@ from support import make_rows, random_labels, tiny_config, write_lines
 
 from twoaspect_jax.data.annotations import format_row
 from twoaspect_jax.data.clips import ClipSampler
+from twoaspect_jax.data.splits import load_data
 from twoaspect_jax.errors import UserError
-from twoaspect_jax.training import inputs, loop
+from twoaspect_jax.training import loop
 from twoaspect_jax.training.loop import train_and_evaluate
 
 
@@ -34,6 +35,7 @@ def colours(tmp_path_factory):
 
 
 @pytest.mark.parametrize("interaction", ["double", "none"])
+@pytest.mark.slow
 def test_a_run_learns_every_task(colours, tmp_path, interaction):
     config = tiny_config(
         colours,
@@ -51,25 +53,25 @@ def test_a_run_learns_every_task(colours, tmp_path, interaction):
         assert scores[name] > 0.85, name
 
 
-def test_with_balance_every_class_still_weighs_the_same(own_data, tmp_path, monkeypatch):
+def test_with_balance_every_class_still_weighs_the_same(own_data, tmp_path):
     labels = random_labels(2000)
     labels[:, 2] = labels[:, 3] = np.arange(2000) % 200 >= 180
     rows = make_rows([f"v{i // 200}" for i in range(2000)], range(2000), labels)
     for balance in (0, 0.5, 1):
         sampler = ClipSampler(rows, 100, clip_length=8, seed=0, balance=balance)
-        weights = loop.ClassWeights.from_labels(labels, sampler.exposure())
+        weights = loop.balanced_weights(labels, rows.label_set, sampler.exposure())
         shown = np.concatenate([sampler.batch(step).rows for step in range(400)])
         common, rare = np.bincount(labels[shown, 2].astype(int))
-        assert rare * weights.expressions[1] == pytest.approx(
-            common * weights.expressions[0], rel=0.1
+        assert rare * weights["expression"][1] == pytest.approx(
+            common * weights["expression"][0], rel=0.1
         )
-        assert rare * weights.au_positives[0] == pytest.approx(common, rel=0.1)
+        assert rare * weights["au"][0] == pytest.approx(common, rel=0.1)
 
-    used = []
-    monkeypatch.setattr(loop, "make_train_step", lambda _, __, weights, *___: used.append(weights))
-    for balance in (0.0, 1.0):
-        loop.Run(tiny_config(own_data, data__balance=balance), tmp_path)
-    assert used[1].expressions.mean() < used[0].expressions.mean() / 1.5
+    plain, balanced = (
+        loop.Run(tiny_config(own_data, data__balance=balance), tmp_path).train_step.class_weights
+        for balance in (0.0, 1.0)
+    )
+    assert balanced["expression"].mean() < plain["expression"].mean() / 1.5
 
 
 @pytest.mark.parametrize("folds", [0, 2])
@@ -78,7 +80,7 @@ def test_a_video_in_both_splits_is_refused(own_data, folds):
     with (own_data / "validation_set_annotations.txt").open("a") as file:
         file.write(seen + "\n")
     with pytest.raises(UserError, match="Video training-0 is in both splits"):
-        inputs.load_data(tiny_config(own_data, data__folds=folds).data)
+        load_data(tiny_config(own_data, data__folds=folds).data)
 
 
 def test_images_may_lie_elsewhere_or_be_skipped(data, own_data, tmp_path):
@@ -86,12 +88,12 @@ def test_images_may_lie_elsewhere_or_be_skipped(data, own_data, tmp_path):
     for video, folder in moved.items():
         shutil.move(own_data / "cropped_aligned" / video, folder / video)
     with pytest.raises(UserError, match=r"training-1/.* is missing"):
-        inputs.load_data(tiny_config(own_data).data)
+        load_data(tiny_config(own_data).data)
 
-    whole = inputs.load_data(tiny_config(data).data)
+    whole = load_data(tiny_config(data).data)
     folders = ",".join(map(str, moved.values()))
-    found = inputs.load_data(tiny_config(own_data, data__image_folders=folders).data)
-    fewer = inputs.load_data(tiny_config(own_data, data__skip_missing_images=True).data)
+    found = load_data(tiny_config(own_data, data__image_folders=folders).data)
+    fewer = load_data(tiny_config(own_data, data__skip_missing_images=True).data)
     for wanted, elsewhere, skipping in zip(whole, found, fewer, strict=True):
         present = wanted[~np.isin(wanted.rows.videos, list(moved))]
         assert 0 < len(present.rows) < len(wanted.rows)

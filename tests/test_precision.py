@@ -2,6 +2,7 @@
 
 import json
 import re
+from functools import partial
 from types import SimpleNamespace
 
 import jax
@@ -15,14 +16,17 @@ import twoaspect_jax
 from twoaspect_jax.config import load_config
 from twoaspect_jax.devices import choose_precision
 from twoaspect_jax.errors import UserError
-from twoaspect_jax.inference import predictor
+from twoaspect_jax.inference import programs
 from twoaspect_jax.inference.predictor import Predictor
+from twoaspect_jax.labels import CHALLENGE
+from twoaspect_jax.model.assembly import abstract_model, weights_of
 from twoaspect_jax.training import loss_scale
 from twoaspect_jax.training.loop import train_and_evaluate
-from twoaspect_jax.training.start import initial_model
-from twoaspect_jax.training.step import Losses
-from twoaspect_jax.training.workdir import read_metrics
+from twoaspect_jax.training.start import choose_spec, initial_model
+from twoaspect_jax.training.state import TrainState
+from twoaspect_jax.training.step import TrainStep
 from twoaspect_jax.weights.loading import load_model
+from twoaspect_jax.workdir import read_metrics
 
 
 def products(program):
@@ -43,14 +47,18 @@ def products(program):
         ("vgg16_baseline", "bfloat16", "cuda", {"model.backbone": "tiny"}),
     ],
 )
+@pytest.mark.slow
 def test_float32_products_are_never_rounded_and_half_ones_stay_fast(
     name, precision, platform, settings
 ):
     config = load_config(name, {"model.weights": "none", "train.precision": precision, **settings})
-    step, state = set_up(config)
-    exported = jax.export.export(step, platforms=[platform])
-    training = exported(state, Losses.empty(), BATCH, jax.random.PRNGKey(0)).mlir_module()
-    inference = lower_inference(initial_model(config), config, jax.devices()[:1]).as_text()
+    spec, devices = choose_spec(config, CHALLENGE, None), jax.devices()[:1]
+    step = TrainStep(spec, config, {}, 5, devices)
+    create = partial(TrainState.create, spec, config=config, optimizer=step.optimizer)
+    state = jax.eval_shape(create, weights_of(abstract_model(spec)))
+    exported = jax.export.export(step.jitted, platforms=[platform])
+    training = exported(state, BATCH, jax.random.PRNGKey(0)).mlir_module()
+    inference = lower_inference(spec, config, devices).as_text()
 
     backbone = precision.replace("loat", "")
     for found in map(products, (training, inference)):
@@ -77,6 +85,7 @@ def test_precision_suits_the_device(platform, capability, wanted):
     )
 
 
+@pytest.mark.slow
 def test_half_precision_trains_as_float32_does():
     def fall_in_loss(precision):
         config = tiny_config(
@@ -93,13 +102,15 @@ def test_half_precision_trains_as_float32_does():
     assert full > 1 and halves == pytest.approx([full, full], rel=0.2)
 
 
+@pytest.mark.slow
 def test_half_precision_predicts_nearly_as_float32_does():
     model, faces = (
         initial_model(tiny_config("", model__backbone="inception", model__image_size=96)),
         random_faces(4),
     )
     full, half = (
-        Predictor([model], precision=p).stages(faces)["regions"] for p in ("float32", "bfloat16")
+        Predictor([model], precision=p).stages(faces, ["regions"])["regions"]
+        for p in ("float32", "bfloat16")
     )
     error = np.abs(half - full).max() / np.abs(full).max()
     assert 0 < error < 0.012  # Winograd's tiles would double it
@@ -111,15 +122,17 @@ def float16():
 
 
 @pytest.mark.parametrize("scale", [64, 4096])
+@pytest.mark.slow
 def test_the_loss_scale_is_taken_out_of_the_gradient(float16, scale):
     """Adam's step would hide a scale, so its first moments are compared."""
     step, state = float16
-    found = take(step, state.replace(loss_scale=np.float32(scale)))[0].adam.mu
-    wanted = take(*set_up(tiny_config("")))[0].adam.mu
+    found = take(step, state.replace(loss_scale=np.float32(scale)))[0].opt_state["adam"].mu
+    wanted = take(*set_up(tiny_config("")))[0].opt_state["adam"].mu
     found, wanted = (np.hstack([x.ravel() for x in jax.tree.leaves(mu)]) for mu in (found, wanted))
     assert np.linalg.norm(found - wanted) < 0.1 * np.linalg.norm(wanted)
 
 
+@pytest.mark.slow
 def test_the_loss_scale_halves_at_an_overflow_and_grows_back(float16):
     step, state = float16
 
@@ -142,22 +155,24 @@ def float16_run(data, tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 def test_only_float16_logs_a_loss_scale(float16_run, workdir):
     assert 1 < read_metrics(float16_run)[0]["loss_scale"] <= loss_scale.INITIAL
     assert "loss_scale" not in read_metrics(workdir)[0]
 
 
 @pytest.mark.parametrize("command", ["evaluate", "submit", "predict", "report"])
+@pytest.mark.slow
 def test_commands_use_the_runs_precision_unless_told(
     float16_run, data, tmp_path, cli, monkeypatch, command
 ):
-    used, batch_logits = set(), predictor.batch_logits
+    used, batch_stages = set(), programs.batch_stages
 
-    def watched(structure, leaves, faces, dtype, mirror):
-        used.add(dtype.name)
-        return batch_logits(structure, leaves, faces, dtype, mirror)
+    def watched(structure, leaves, *rest):
+        used.add(jax.tree.unflatten(structure, leaves).backbone.layers[0].conv.dtype.name)
+        return batch_stages(structure, leaves, *rest)
 
-    monkeypatch.setattr(predictor, "batch_logits", watched)
+    monkeypatch.setattr(programs, "batch_stages", watched)
     images, out = data / "cropped_aligned", ["--out", tmp_path / "out"]
     arguments = {
         "evaluate": ["--data", data],
@@ -170,6 +185,7 @@ def test_commands_use_the_runs_precision_unless_told(
         assert cli(command, float16_run, *arguments, *flags)[0] == 0 and used == {wanted}
 
 
+@pytest.mark.slow
 def test_an_export_keeps_its_precision_also_in_an_ensemble(float16_run, workdir, tmp_path, cli):
     cli("export", float16_run, "--out", tmp_path)
     assert twoaspect_jax.load(tmp_path, workdir, aligned=True).predictor.dtypes == [

@@ -53,7 +53,7 @@ def test_an_aligned_folder_is_predicted_as_validation_is(data, aligned, predict,
     status, rows, _ = predict(tmp_path / "crops", "--aligned")
     frames, first = np.unique(video.rows.frames, return_index=True)
     assert status == 0 and [int(row["frame"]) for row in rows] == list(frames)
-    wanted = predict_rows(aligned.predictor, video)[first, 0]
+    wanted = predict_rows(aligned.predictor, video).outputs[first, 0]
     np.testing.assert_allclose([float(row["valence"]) for row in rows], wanted, atol=1e-5)
     assert ",".join(rows[0]) == (
         "source,frame,time,face,x,y,width,height,valence,arousal,expression,p_neutral,p_anger,"
@@ -125,6 +125,7 @@ def test_people_keep_their_own_ids_and_a_newcomer_inherits_nothing(model, people
     )  # state went on
 
 
+@pytest.mark.slow
 def test_one_person_keeps_one_id_through_real_footage(model, real_faces):
     frames = list(model.predict(real_faces / "videos/one_face.mp4"))
     assert len(frames) == 472 and {face.id for frame in frames for face in frame.faces} == {0}
@@ -178,6 +179,7 @@ def test_every_kind_of_image_reaches_the_model_as_rgb(aligned, tmp_path):
         aligned.predict_image(rgb / 255)
 
 
+@pytest.mark.slow
 def test_memory_stays_flat_and_no_length_recompiles(aligned):
     def peak(count):
         face = random_faces(1)[0]

@@ -1,10 +1,15 @@
 """Agreement with torchvision and transformers, and the honesty of the benchmark's baseline."""
 
+import json
+from functools import partial
+
 import jax
 import numpy as np
 import pytest
+from flax import nnx
 from reference import recipe
 from support import (
+    EXAMPLES,
     expected_logits,
     optional,
     pretrained_file,
@@ -12,22 +17,24 @@ from support import (
     random_labels,
     whole_state_dict,
 )
+from test_train_step import task_losses
 
 from twoaspect_jax.config import load_config
-from twoaspect_jax.model.backbones import build_backbone
-from twoaspect_jax.model.dinov2 import DINOv2
-from twoaspect_jax.model.layers import Mode, NormReLU, blank_init
-from twoaspect_jax.model.network import variables, weights_of
-from twoaspect_jax.model.preprocessing import preprocess, to_planes
+from twoaspect_jax.labels import CHALLENGE
+from twoaspect_jax.model.assembly import assemble, weights_of
+from twoaspect_jax.model.backbones import Backbone, dinov2, register_backbone
+from twoaspect_jax.model.kernels import batch_norm_relu
+from twoaspect_jax.model.layers import batch_norm
+from twoaspect_jax.model.preprocessing import preprocess
+from twoaspect_jax.model.rematerialization import rematerialize_blocks
 from twoaspect_jax.model.spec import IMAGENET_MEAN, IMAGENET_STD, ModelSpec
-from twoaspect_jax.model.vgg import VGG16
 from twoaspect_jax.training.augment import jitter
-from twoaspect_jax.training.losses import ClassWeights, task_losses
+from twoaspect_jax.training.losses import balanced_weights
 from twoaspect_jax.training.start import initial_model
-from twoaspect_jax.weights import pytorch_backbones
 from twoaspect_jax.weights.convert import convert
 from twoaspect_jax.weights.loading import load_weights
-from twoaspect_jax.weights.state_dict import Translation, read_state_dict
+from twoaspect_jax.weights.saved import weight_shapes
+from twoaspect_jax.weights.state_dict import read_state_dict
 
 pytestmark = pytest.mark.usefixtures("full_float32")
 
@@ -41,13 +48,17 @@ def torch():
 
 def images(size, frames=2):
     spec = ModelSpec(image_size=size, mean=IMAGENET_MEAN, std=IMAGENET_STD)
-    return np.array(preprocess(recipe.frames()[:frames], spec))
+    return np.array(preprocess(recipe.frames()[:frames] / 255, spec))
 
 
-def run_backbone(backbone, weights, x):
-    for name, variable in variables(backbone).items():
-        variable.set_value(weights[f"backbone/{name}"])
-    return jax.jit(lambda backbone, x: backbone(x, Mode()))(backbone, x)
+def backbone_of(saved):
+    shapes = weight_shapes(saved.spec).items()
+    blank = {name: np.zeros(shape, np.float32) for name, shape in shapes}
+    return assemble(saved.spec, blank | saved.weights).backbone
+
+
+def run_backbone(saved, x):
+    return jax.jit(lambda backbone, x: backbone(x))(backbone_of(saved), x)
 
 
 def test_the_benchmarks_baseline_is_the_papers_model(torch):
@@ -62,6 +73,7 @@ def test_the_benchmarks_baseline_is_the_papers_model(torch):
     np.testing.assert_allclose(whole, expected_logits("full/double/ts"), rtol=0, atol=0.01)
 
 
+@pytest.mark.slow
 def test_vgg16_agrees_with_torchvision(torch):
     theirs = optional("torchvision").models.vgg16(init_weights=False).eval()
     names = {
@@ -80,7 +92,7 @@ def test_vgg16_agrees_with_torchvision(torch):
     from_timm, from_torchvision = load_weights(pretrained_file("vgg16")), convert(tensors, "vgg16")
     for saved, size in ((from_timm, 224), (from_torchvision, 100)):
         wanted = theirs(torch.tensor(images(size, 1)).permute(0, 3, 1, 2))
-        found = run_backbone(VGG16(blank_init), saved.weights, images(size, 1))[:, 0, 0]
+        found = run_backbone(saved, images(size, 1))[:, 0, 0]
         np.testing.assert_allclose(found, wanted, rtol=0, atol=1e-3)
 
 
@@ -89,14 +101,29 @@ def patch_tokens(torch, model, x):
 
 
 @pytest.mark.parametrize(("size", "blocks"), [(224, 0), (98, 4)])
+@pytest.mark.slow
 def test_dinov2_agrees_with_transformers(torch, size, blocks):
     saved = initial_model(load_config("best", {"model.backbone_blocks": blocks}))
     theirs = optional("transformers").Dinov2Model.from_pretrained(
         pretrained_file("dinov2_small").parent, num_hidden_layers=blocks or 12
     )
-    found = run_backbone(build_backbone(saved.spec, blank_init), saved.weights, images(size))
+    found = run_backbone(saved, images(size))
     wanted = patch_tokens(torch, theirs, images(size))
     np.testing.assert_allclose(found.reshape(wanted.shape), wanted, rtol=0, atol=1e-3)
+
+
+@pytest.mark.slow
+def test_the_examples_resnet18_agrees_with_timm(torch):
+    saved = initial_model(load_config(EXAMPLES / "resnet18.py"))
+    theirs = optional("timm").create_model("resnet18", checkpoint_path=pretrained_file("resnet18"))
+    hub_config = json.loads(pretrained_file("resnet18").with_name("config.json").read_text())
+    usual = hub_config["pretrained_cfg"]
+    assert (list(saved.spec.mean), list(saved.spec.std)) == (usual["mean"], usual["std"])
+    assert saved.spec.image_size == usual["input_size"][-1]
+    for size in (224, 75):
+        wanted = theirs.eval().forward_features(torch.tensor(images(size)).permute(0, 3, 1, 2))
+        found = run_backbone(saved, images(size))
+        np.testing.assert_allclose(found, wanted.permute(0, 2, 3, 1), rtol=0, atol=1e-3)
 
 
 @pytest.mark.parametrize("gated", [False, True])  # the giant model's layers are gated
@@ -109,28 +136,30 @@ def test_a_small_dinov2_and_its_gradients(torch, tmp_path, gated):
         "image_size": 518,
     }
     config = transformers.Dinov2Config(**sizes, use_swiglu_ffn=gated, initializer_range=0.1)
-    theirs, ours = transformers.Dinov2Model(config), DINOv2(128, 2, gated, blank_init)
-    shapes = {f"backbone/{name}": variable.shape for name, variable in variables(ours).items()}
+    theirs = transformers.Dinov2Model(config)
+    build = partial(dinov2.DINOv2, 128, 2, gated)
+    register_backbone("small_dinov2", Backbone(build, 128, keys=dinov2.KEYS))
 
     def as_ours():
         theirs.save_pretrained(tmp_path)
-        translation = Translation(read_state_dict(tmp_path / "model.safetensors"), shapes)
-        pytorch_backbones.dinov2(translation)
-        return translation.finish("small")
+        return convert(read_state_dict(tmp_path / "model.safetensors"), "", backbone="small_dinov2")
 
-    found = run_backbone(ours, as_ours(), images(56))
+    ours = backbone_of(as_ours())
+    found = run_backbone(as_ours(), images(56))
     with torch.enable_grad():
         wanted = patch_tokens(torch, theirs, images(56))
         (wanted**3).mean().backward()
     np.testing.assert_allclose(found.reshape(wanted.shape), wanted.detach(), rtol=0, atol=1e-3)
 
     def loss(model, x):
-        return (model(x, Mode(rematerialise=gated)) ** 3).mean()
+        if gated:
+            rematerialize_blocks(model)
+        return (model(x) ** 3).mean()
 
     gradients = weights_of(jax.jit(jax.grad(loss))(ours, images(56)))
     for parameter in theirs.parameters():
         parameter.copy_(0 if parameter.grad is None else parameter.grad)
-    for name, gradient in as_ours().items():
+    for name, gradient in as_ours().weights.items():
         found = gradients[name.removeprefix("backbone/")]
         np.testing.assert_allclose(found, gradient, atol=1e-3 * abs(gradient).max(), err_msg=name)
 
@@ -138,7 +167,7 @@ def test_a_small_dinov2_and_its_gradients(torch, tmp_path, gated):
 @pytest.mark.parametrize("factors", [(1.3, 0.7, 1.2, 0.08), (0.6, 1.4, 0.6, -0.1), (1, 1, 1, 0)])
 def test_colour_jitter_agrees_with_torchvision(torch, factors):
     adjust = optional("torchvision").transforms.functional
-    planes = to_planes(random_faces(3))
+    planes = np.moveaxis(random_faces(3) / np.float32(255), -1, 0)
     wanted = torch.tensor(np.array(planes)).transpose(0, 1)
     for name, factor in zip(("brightness", "contrast", "saturation", "hue"), factors, strict=True):
         wanted = getattr(adjust, f"adjust_{name}")(wanted, factor)
@@ -149,11 +178,11 @@ def test_weighted_losses_agree_with_pytorch(torch):
     labels, functional = random_labels(50), torch.nn.functional
     logits, weights = (
         np.random.default_rng(1).normal(size=(50, 22)),
-        ClassWeights.from_labels(labels),
+        balanced_weights(labels, CHALLENGE, np.ones(50)),
     )
     found = task_losses(logits, labels, weights)
     x, y, classes, positives = (
-        torch.tensor(array).double() for array in (logits, labels, *weights)
+        torch.tensor(array).double() for array in (logits, labels, *weights.values())
     )
     entropy = functional.cross_entropy(x[:, 2:10], y[:, 2].long(), classes)
     binary = functional.binary_cross_entropy_with_logits(x[:, 10:], y[:, 3:], pos_weight=positives)
@@ -162,7 +191,7 @@ def test_weighted_losses_agree_with_pytorch(torch):
 
 def test_running_statistics_agree_with_pytorch(torch):
     x = np.random.default_rng(0).normal(2, 3, (5, 4)).astype(np.float32)
-    ours, theirs = NormReLU(4), torch.nn.BatchNorm1d(4)
-    np.testing.assert_allclose(ours(x, Mode(True)), theirs(torch.tensor(x)).relu(), atol=1e-5)
+    ours, theirs = batch_norm(4, rngs=nnx.Rngs(0)), torch.nn.BatchNorm1d(4)
+    np.testing.assert_allclose(batch_norm_relu(ours, x), theirs(torch.tensor(x)).relu(), atol=1e-5)
     np.testing.assert_allclose(ours.mean[...], theirs.running_mean, rtol=1e-5)
-    np.testing.assert_allclose(ours.variance[...], theirs.running_var, rtol=1e-5)
+    np.testing.assert_allclose(ours.var[...], theirs.running_var, rtol=1e-5)

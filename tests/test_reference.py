@@ -2,7 +2,6 @@
 
 from functools import partial
 
-import convert_weights
 import jax
 import numpy as np
 import pytest
@@ -10,9 +9,9 @@ from PIL import Image
 from reference import recipe
 from support import EXPECTED, expected_logits, optional, whole_state_dict
 
-from twoaspect_jax.inference.predictor import Predictor, for_inference
-from twoaspect_jax.model.layers import Mode
-from twoaspect_jax.model.network import assemble
+from twoaspect_jax.inference.predictor import Predictor
+from twoaspect_jax.inference.programs import for_inference
+from twoaspect_jax.model.assembly import assemble
 from twoaspect_jax.model.preprocessing import preprocess
 from twoaspect_jax.weights.convert import convert
 from twoaspect_jax.weights.loading import load_model
@@ -63,7 +62,9 @@ def test_regions_with_batch_statistics():
     saved = reference_model()
 
     def regions(weights, maps):
-        return assemble(saved.spec, weights).head(maps, Mode(batch_statistics=True))["regions"]
+        model = assemble(saved.spec, weights)
+        model.train()
+        return model.head(maps)["regions"]
 
     close(
         jax.jit(regions)(saved.weights, recipe.feature_maps()),
@@ -82,19 +83,20 @@ def test_backbone_as_training_runs_it():
     saved = reference_model()
 
     def backbone(weights, frames):
-        return assemble(saved.spec, weights).backbone(preprocess(frames, saved.spec), Mode())
+        return assemble(saved.spec, weights).backbone(preprocess(frames / 255, saved.spec))
 
     maps = np.asarray(jax.jit(backbone)(saved.weights, resized_as_the_reference(224)))
     close(maps.mean(axis=(1, 2)), EXPECTED["full/feature_maps_mean"])
     close(maps[..., ::16], EXPECTED["full/feature_maps_every_16th_channel"], atol=1e-3)
 
 
-def test_smm_emotionnet_checkpoint(tmp_path):
+@pytest.mark.slow
+def test_smm_emotionnet_checkpoint(tmp_path, cli):
     torch = optional("torch")
     head = recipe.head_weights(layout="layout_smm_emotionnet.json")
     tensors = {k: torch.tensor(v) for k, v in whole_state_dict(head, "backbone_CNN").items()}
     torch.save({"epoch": 3, "state_dict": tensors, "optimizer_states": [{}]}, tmp_path / "smm.ckpt")
-    convert_weights.main([str(tmp_path / "smm.ckpt"), "--out", str(tmp_path / "smm")])
+    assert cli("convert", tmp_path / "smm.ckpt", "--out", tmp_path / "smm")[0] == 0
 
     predictor = Predictor([load_model(tmp_path / "smm")], batch_size=2, precision="float32")
     logits = predictor.logits(resized_as_the_reference(predictor.models[0].spec.image_size))

@@ -15,15 +15,17 @@ import pytest
 from support import TINY_RUN, tiny_config, tiny_flags
 
 from twoaspect_jax import main
-from twoaspect_jax.config import changes, load_config, shipped_configs
+from twoaspect_jax.config import flatten, load_config, shipped_configs
 from twoaspect_jax.errors import UserError
 from twoaspect_jax.scoring.metrics import HEADLINE
-from twoaspect_jax.training import inputs, loop
+from twoaspect_jax.settings import changes
+from twoaspect_jax.training import loop
 from twoaspect_jax.training.checkpoint_writer import CheckpointWriter
+from twoaspect_jax.training.claim import claim
 from twoaspect_jax.training.loop import train_and_evaluate
-from twoaspect_jax.training.workdir import claim, read_metrics
 from twoaspect_jax.weights import checkpoints
 from twoaspect_jax.weights.loading import load_model
+from twoaspect_jax.workdir import read_metrics
 
 
 def summary_of(workdir):
@@ -63,6 +65,7 @@ def test_what_a_run_leaves(workdir, data, cli):
     )
 
 
+@pytest.mark.slow
 def test_more_epochs_go_on_and_the_best_survives_restarts(data, tmp_path, monkeypatch):
     scores, validate = iter([0.1, 0.9, 0.2, 0.3, 0.4, 0.5]), loop.validate
 
@@ -101,6 +104,7 @@ def test_a_workdir_in_use_or_in_the_data_folder_is_refused(data, tmp_path):
 
 
 @pytest.mark.parametrize("victim", ["model/**/d/*", "training/**/d/*", "record/*", "**/*"])
+@pytest.mark.slow
 def test_a_damaged_checkpoint_gives_way_to_the_one_before(workdir, own_workdir, data, victim):
     for file in filter(os.path.isfile, (own_workdir / "checkpoints" / "30").glob(victim)):
         file.write_bytes(file.read_bytes()[: file.stat().st_size // 2])
@@ -112,6 +116,7 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(workdir, own_workdir, 
     ]
 
 
+@pytest.mark.slow
 def test_a_full_disk_keeps_the_earlier_checkpoints(workdir, data, tmp_path, monkeypatch):
     save = ocp.JsonCheckpointHandler.async_save
 
@@ -137,16 +142,17 @@ def test_a_checkpoint_that_would_not_fit_is_not_begun(own_workdir, monkeypatch):
         writer.close()
 
 
+@pytest.mark.slow
 def test_a_loss_that_stays_infinite_stops_the_run_with_its_last_good_state(
     data, tmp_path, monkeypatch
 ):
-    batches = inputs.batches
+    batches = loop.load_batches
 
     def spoilt(*arguments):
         for step, batch in enumerate(batches(*arguments)):
             yield batch._replace(labels=batch.labels * 0 + 3e38) if step >= 4 else batch
 
-    monkeypatch.setattr(inputs, "batches", spoilt)
+    monkeypatch.setattr(loop, "load_batches", spoilt)
     with pytest.raises(UserError, match="not finite for 20 steps"):
         train_and_evaluate(tiny_config(data), tmp_path)
     kept = checkpoints.latest_checkpoint(tmp_path)
@@ -154,6 +160,7 @@ def test_a_loss_that_stays_infinite_stops_the_run_with_its_last_good_state(
     assert all(np.isfinite(array).all() for array in kept.model.weights.values())
 
 
+@pytest.mark.slow
 def test_running_out_of_memory_names_the_setting(data, tmp_path, monkeypatch):
     def exhausted(_):
         raise jax.errors.JaxRuntimeError(
@@ -166,6 +173,7 @@ def test_running_out_of_memory_names_the_setting(data, tmp_path, monkeypatch):
     train_and_evaluate(tiny_config(data), tmp_path)  # nothing was kept, so the settings may change
 
 
+@pytest.mark.slow
 def test_fine_tuning_a_model_folder_on_one_task(workdir, own_data, tmp_path, cli):
     for path in own_data.glob("*.txt"):
         rows = [line.split(",") for line in path.read_text().splitlines()[1:]]
@@ -182,10 +190,11 @@ def test_fine_tuning_a_model_folder_on_one_task(workdir, own_data, tmp_path, cli
     )
     before, after = load_model(workdir), load_model(tmp_path / "tuned")
     assert before.spec == after.spec
-    for name, trained in (("classifiers/va/kernel", False), ("classifiers/au_kernel", True)):
+    for name, trained in (("classifiers/va/kernel", False), ("classifiers/au/kernel", True)):
         assert np.array_equal(before.weights[name], after.weights[name]) != trained
 
 
+@pytest.mark.slow
 def test_kills_at_random_moments_change_no_weight(capsys):
     kill_and_resume.main(["--kills=3", *kill_and_resume.TINY_RUN, "--config.train.epochs=12"])
     assert "identical" in capsys.readouterr().out
@@ -201,7 +210,7 @@ def test_kills_at_random_moments_change_no_weight(capsys):
         (["--config=demo", "--coordinator=here", "--hosts=2", "--host=0"], "lacks a port"),
         (["--config=demo", "--config.train.augment=maybe"], "'maybe'"),
         ([*tiny_flags("", data__drawn_people=9, model__smoothing="ema")], "one of ts, bts, none"),
-        (tiny_flags("", data__drawn_people=9, model__backbone_blocks=2), "only DINOv2 can be cut"),
+        (tiny_flags("", data__drawn_people=9, model__backbone_blocks=2), "tiny cannot be cut"),
         (
             ["--config=best", "--config.data.drawn_people=9", "--config.model.backbone_blocks=13"],
             "use 0 to 12 with dinov2_small",
@@ -216,9 +225,10 @@ def test_mistakes_in_the_command(tmp_path, capsys, flags, message):
 
 def test_only_the_demo_draws_its_data_and_mtl_is_the_paper():
     assert [name for name in shipped_configs() if load_config(name).data.drawn_people] == ["demo"]
-    assert changes(load_config("mtl")) == {}
+    assert changes(flatten(load_config("mtl"))) == {}
 
 
+@pytest.mark.slow
 def test_the_experiment_tool_writes_its_tables_and_resumes(data, tmp_path):
     skips = [f"--skip={text}" for text in ("VGG", "SMM", "Single", "BTS")]
     arguments = ["paper", "--seeds=2", f"--out={tmp_path}", *skips, *tiny_flags(data)[1:]]

@@ -92,7 +92,7 @@ def test_thresholds_are_never_tuned_on_the_rows_that_they_judge():
     tuned = Thresholds.tune(rows, outputs)
     assert tuned.au == [0.2] * 12 == tuned.for_videos(np.array(["unseen"]))[0].tolist()
     np.testing.assert_array_equal(
-        decide(outputs, tuned.for_videos(rows.videos))[:, 3:], labels[:, 3:]
+        decide(outputs, tuned.for_videos(rows.videos), rows.label_set)[:, 3:], labels[:, 3:]
     )
 
     outputs[:, 10:] = rng.random((500, 12))

@@ -1,3 +1,4 @@
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -12,8 +13,7 @@ from twoaspect_jax.data.clips import ClipSampler
 from twoaspect_jax.data.folder import Split
 from twoaspect_jax.inference.predictor import Predictor
 from twoaspect_jax.inference.rows import predict_rows
-from twoaspect_jax.model.network import assemble
-from twoaspect_jax.weights.saved import SavedModel
+from twoaspect_jax.model.assembly import assemble
 
 TIME_AWARE = {"time_aware": True, "initial_state": False}
 
@@ -67,7 +67,7 @@ def test_the_papers_smoothing_is_the_case_of_equal_gaps():
     span = np.log(1 / np.log(1 + 1 / 5))  # mu = 5
     spans = {n: np.full_like(w, span) for n, w in timed.weights.items() if "log_span" in n}
     logits, gaps, starts = video(50)
-    found = Predictor([SavedModel(timed.spec, timed.weights | spans)]).smooth(
+    found = Predictor([replace(timed, weights=timed.weights | spans)]).smooth(
         logits, np.ones(50), starts
     )
     np.testing.assert_allclose(found, predictor().smooth(logits, gaps, starts), atol=1e-5)
@@ -111,7 +111,9 @@ def test_a_video_of_one_frame_is_a_photo(aligned, tmp_path):
     assert_same(aligned.predict_frames([face]), photo)
     assert_same(aligned.predict(write_video(tmp_path / "one.mp4", [face])), photo)
     split = Split(make_rows(["video"], [1]), np.array([folder / "1.png"]))
-    assert predict_rows(aligned.predictor, split)[0, 0] == pytest.approx(photo[0].faces[0].valence)
+    assert predict_rows(aligned.predictor, split).outputs[0, 0] == pytest.approx(
+        photo[0].faces[0].valence
+    )
 
 
 def test_logits_do_not_depend_on_the_batch_size():

@@ -14,11 +14,11 @@ from local_servers import Bucket, serve
 from support import optional, tiny_command, tiny_config
 
 from twoaspect_jax.errors import UserError
-from twoaspect_jax.training import inputs, loop, saving
+from twoaspect_jax.training import loop, saving
 from twoaspect_jax.training.checkpoint_writer import CheckpointWriter
 from twoaspect_jax.training.loop import train_and_evaluate
-from twoaspect_jax.training.workdir import read_metrics
 from twoaspect_jax.weights.checkpoints import saved_steps
+from twoaspect_jax.workdir import read_metrics
 
 
 @pytest.fixture
@@ -41,15 +41,17 @@ def bucket():
         yield server
 
 
+@pytest.mark.slow
 def test_a_run_in_a_bucket_resumes_and_equals_one_on_a_disk(bucket, workdir, data, tmp_path):
     address, objects = "gs://bucket/my run", bucket.objects
     trained = bucket.run(tiny_command(data, address), tmp_path)
     assert trained.returncode == 0, trained.stderr
 
-    del objects["my run/checkpoints/30/commit_success.txt"]  # as if cut off
-    objects["my run/checkpoints/20/record/record.json"] = b"{", 1
+    record = "my run/checkpoints/{}/record/record.json"
+    objects[record.format(40)] = objects[record.format(30)]  # as if cut off
+    objects[record.format(30)] = b"{", 1
     resumed = bucket.run(tiny_command(data, address), tmp_path)
-    assert resumed.returncode == 0 and "20 is damaged" in resumed.stderr, resumed.stderr
+    assert resumed.returncode == 0 and "30 is damaged" in resumed.stderr, resumed.stderr
     assert not list(tmp_path.iterdir())
 
     command = [sys.executable, "-m", "twoaspect_jax"]
@@ -69,7 +71,7 @@ def test_a_run_in_a_bucket_resumes_and_equals_one_on_a_disk(bucket, workdir, dat
     assert kill_and_resume.differences(workdir, copy) == [] and not (copy / ".trial").exists()
     assert [r["step"] for r in read_metrics(copy)] == [r["step"] for r in read_metrics(workdir)]
     assert b"validation/score" in max(copy.glob("tensorboard/events.*")).read_bytes()
-    assert list(copy.glob("damaged/*/20"))
+    assert list(copy.glob("damaged/*/30"))
 
 
 def test_other_addresses_are_refused(data, workdir, cli):
@@ -89,7 +91,7 @@ def test_a_mount_that_cannot_rename_folders_is_refused_before_training(data, tmp
         rename(source, target)
 
     monkeypatch.setattr(os, "rename", files_only)
-    monkeypatch.setattr(inputs, "load_data", lambda _: pytest.fail("the run went on"))
+    monkeypatch.setattr(loop.splits, "load_data", lambda _: pytest.fail("the run went on"))
     with pytest.raises(UserError, match=r"not supported.*\n.*gs://BUCKET") as error:
         train_and_evaluate(tiny_config(data), tmp_path)
     assert "space" not in str(error.value) and not (tmp_path / ".trial").exists()
@@ -109,6 +111,7 @@ def test_a_run_stops_once_another_has_started_in_its_workdir(data, tmp_path, mon
     assert saved_steps(tmp_path) == []
 
 
+@pytest.mark.slow
 def test_a_run_on_drive_saves_seldom_and_loses_neither_its_best_nor_its_place(
     data, tmp_path, monkeypatch
 ):

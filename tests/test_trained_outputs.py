@@ -11,7 +11,7 @@ from support import TESTS, optional, random_faces, relabel, tiny_config, tiny_mo
 import twoaspect_jax
 from twoaspect_jax.errors import UserError
 from twoaspect_jax.inference.predictor import Predictor
-from twoaspect_jax.labels import AUS, LABEL_NAMES
+from twoaspect_jax.labels import CHALLENGE
 from twoaspect_jax.scoring.thresholds import Thresholds
 from twoaspect_jax.training.loop import train_and_evaluate
 from twoaspect_jax.weights.loading import load_model
@@ -35,6 +35,7 @@ def rows_of(data):
     return ["--list", data / "validation_set_annotations.txt", "--images", data]
 
 
+@pytest.mark.slow
 def test_the_rest_is_empty_in_every_result(expressions_run, data, cli, tmp_path):
     face = (
         twoaspect_jax.load(expressions_run, aligned=True).predict_image(random_faces(1)[0]).faces[0]
@@ -47,7 +48,7 @@ def test_the_rest_is_empty_in_every_result(expressions_run, data, cli, tmp_path)
     status, _, errors = cli("predict", expressions_run, crops, "--aligned", *outputs)
     names, values = (line.split(",") for line in (tmp_path / "t.csv").read_text().splitlines()[:2])
     empty = {name for name, value in zip(names, values, strict=True) if not value}
-    assert status == 0 and empty == {"time", "valence", "arousal", *AUS}
+    assert status == 0 and empty == {"time", "valence", "arousal", *CHALLENGE.action_units}
     assert "valence, arousal, AUs" in errors
     plot = (tmp_path / "p.svg").read_text()
     assert "Happiness" in plot and "Valence" not in plot and "AU12" not in plot
@@ -63,6 +64,7 @@ def test_the_rest_is_empty_in_every_result(expressions_run, data, cli, tmp_path)
     assert status == 1 and "valence, arousal, AUs" in errors and not (tmp_path / "s.txt").exists()
 
 
+@pytest.mark.slow
 def test_an_export_advertises_and_gives_only_those(expressions_run, cli, tmp_path):
     optional("jax2onnx")
     cli("export", expressions_run, "--out", tmp_path, "--onnx")
@@ -100,6 +102,7 @@ def test_pictures_are_drawn_for_any_outputs(cli, data, tmp_path, trained):
     assert {label for sign, label in signs.items() if f"<!-- {sign} -->" in plot} == set(trained)
 
 
+@pytest.mark.slow
 def test_fine_tuning_adds_to_what_a_model_knows_and_records_its_sizes(
     expressions_run, own_data, tmp_path
 ):
@@ -126,7 +129,9 @@ def test_a_run_that_no_validation_label_could_score_is_refused(own_data, tmp_pat
 def test_an_ensemble_takes_each_output_from_the_models_that_know_it():
     first = dataclasses.replace(tiny_model(0), trained=("valence", "expression"))
     second = dataclasses.replace(
-        tiny_model(1), trained=("valence", *AUS), thresholds=Thresholds([0.25] * 12)
+        tiny_model(1),
+        trained=("valence", *CHALLENGE.action_units),
+        thresholds=Thresholds([0.25] * 12),
     )
     a, b, both = (
         (predictor := Predictor(members)).outputs(predictor.logits(random_faces(3)))
@@ -134,12 +139,12 @@ def test_an_ensemble_takes_each_output_from_the_models_that_know_it():
     )
     wanted = np.column_stack([(a + b)[:, :2] / 2, a[:, 2:10], b[:, 10:]])
     np.testing.assert_allclose(both, wanted, atol=1e-6)
-    assert predictor.untrained == ["arousal"] and list(predictor.au_limits()) == [0.25] * 12
+    assert predictor.untrained == ["arousal"] and list(predictor.thresholds) == [0.25] * 12
 
 
 def test_format_1_learns_from_its_optimiser_what_was_trained():
     assert load_model(TESTS / "formats/1/workdir_from_brackets").trained == ("expression",)
-    assert load_model(TESTS / "formats/1/model").trained == LABEL_NAMES
+    assert load_model(TESTS / "formats/1/model").trained == CHALLENGE.label_names
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf])

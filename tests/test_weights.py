@@ -5,7 +5,6 @@ import socket
 import subprocess
 import sys
 
-import convert_weights
 import huggingface_hub
 import numpy as np
 import pytest
@@ -15,29 +14,27 @@ from support import TESTS, optional, pretrained_file, random_faces, tiny_model, 
 from twoaspect_jax.errors import UserError
 from twoaspect_jax.inference.predictor import Predictor
 from twoaspect_jax.model.spec import HALF
-from twoaspect_jax.training.loop import train_and_evaluate
-from twoaspect_jax.training.workdir import read_config
 from twoaspect_jax.weights.convert import convert
 from twoaspect_jax.weights.loading import load_model, load_weights
-from twoaspect_jax.weights.saved import FORMAT_VERSION, write_model_folder
+from twoaspect_jax.weights.saved import write_model_folder
 from twoaspect_jax.weights.state_dict import read_state_dict
 
-FORMATS, VERSIONS = TESTS / "formats", [str(n + 1) for n in range(FORMAT_VERSION)]
 
-
-def test_inception_converts_from_safetensors_and_pth(tmp_path):
+@pytest.mark.slow
+def test_inception_converts_from_safetensors_and_pth(tmp_path, cli):
     torch, file = optional("torch"), pretrained_file("inception")
     torch.save(
         {f"module.{k}": torch.tensor(v) for k, v in read_state_dict(file).items()},
         tmp_path / "i.pth",
     )
-    for source, folder in ((file, "a"), (tmp_path / "i.pth", "b")):
-        convert_weights.main([str(source), "--out", str(tmp_path / folder)])
+    tool = [sys.executable, TESTS.parent / "tools" / "convert_weights.py"]
+    subprocess.run([*tool, file, "--out", tmp_path / "a"], check=True)
+    assert cli("convert", tmp_path / "i.pth", "--out", tmp_path / "b")[0] == 0
     a, b = load_weights(tmp_path / "a"), load_weights(tmp_path / "b")
     assert a.spec.mean == HALF and all(
         np.array_equal(a.weights[name], w) for name, w in b.weights.items()
     )
-    trained = [w.size for name, w in a.weights.items() if not name.endswith(("mean", "variance"))]
+    trained = [w.size for name, w in a.weights.items() if not name.endswith(("mean", "var"))]
     assert round(sum(trained) / 1e6, 2) == 8.97
     with pytest.raises(UserError, match="only a backbone"):
         load_model(tmp_path / "a")
@@ -88,6 +85,7 @@ def test_an_export_loads_by_path_and_by_hub_id(workdir, tmp_path, cli, monkeypat
         assert all(np.array_equal(found.weights[name], w) for name, w in wanted.weights.items())
 
 
+@pytest.mark.slow
 def test_no_network_gives_one_clear_message(data, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as closed:
         address = f"http://127.0.0.1:{closed.getsockname()[1]}"
@@ -147,40 +145,6 @@ def test_any_malformed_description_gets_a_message(model_folder, tmp_path):
             pytest.fail(f"{description} was taken")
 
 
-@pytest.mark.parametrize("version", VERSIONS)
-@pytest.mark.parametrize(("kind", "record"), [("model", "config.json"), ("workdir", "run.json")])
-def test_every_format_opens_and_a_newer_one_is_refused(tmp_path, version, kind, record):
-    predictor = Predictor([load_model(FORMATS / version / kind)], precision="float32")
-    found = predictor.smooth(predictor.logits(recipe.frames()), np.arange(6), np.arange(6) == 0)
-    np.testing.assert_allclose(found[:, 0], np.loadtxt(FORMATS / version / "logits.txt"), atol=1e-4)
-
-    file = shutil.copytree(FORMATS / version / kind, tmp_path / kind) / record
-    file.write_text(json.dumps(json.loads(file.read_text()) | {"format_version": 99}))
-    with pytest.raises(UserError, match=r"version 99.*upgrade"):
-        load_model(file.parent)
-
-
-def test_format_1_gets_its_precision_from_the_runs_record(tmp_path):
-    record = shutil.copytree(FORMATS / "1" / "workdir", tmp_path / "run") / "run.json"
-    run = json.loads(record.read_text())
-    run["config"]["train.precision"] = "bfloat16"
-    record.write_text(json.dumps(run))
-    assert load_model(record.parent).precision == "bfloat16"
-    assert load_model(FORMATS / "1" / "model").precision == "auto"
-
-
-@pytest.mark.parametrize("version", VERSIONS)
-def test_every_formats_workdir_trains_on(tmp_path, version):
-    folder = shutil.copytree(FORMATS / version, tmp_path / version)
-    config = read_config(folder / "workdir")
-    config.data.root, config.train.epochs = str(FORMATS / "1" / "data"), 2
-    assert train_and_evaluate(config, folder / "workdir")["last"]["epoch"] == 2
-    assert [
-        launch["step"]
-        for launch in json.loads((folder / "workdir/run.json").read_text())["launches"]
-    ] == [0, 3]
-
-
 @pytest.mark.parametrize(
     "settings",
     [
@@ -194,6 +158,7 @@ def test_every_formats_workdir_trains_on(tmp_path, version):
         },
     ],
 )
+@pytest.mark.slow
 def test_onnxruntime_matches_frame_by_frame(tmp_path, cli, settings):
     optional("jax2onnx")
     saved = tiny_model(**settings)

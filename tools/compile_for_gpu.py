@@ -14,17 +14,20 @@ from gpu.targets import GPU, GPUS, absent_devices
 from jax.stages import Compiled
 
 from twoaspect_jax.commands.options import local_path, positive
-from twoaspect_jax.config import add_override_flags, check_config, load_config, overrides_from
+from twoaspect_jax.commands.setting_flags import parse_with_config
+from twoaspect_jax.config import flatten
 from twoaspect_jax.devices import choose_precision
 from twoaspect_jax.errors import command_line
 from twoaspect_jax.files import write_text
 from twoaspect_jax.inference.predictor import choose_batch_size
-from twoaspect_jax.training.start import initial_model
+from twoaspect_jax.labels import CHALLENGE
+from twoaspect_jax.settings import check_settings
+from twoaspect_jax.training.start import choose_spec, load_pretrained
 
 USABLE_SHARE = 0.75  # of a GPU's memory: what JAX takes by default
 
 
-def parse(argv: list[str] | None) -> argparse.Namespace:
+def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         usage="%(prog)s {h100,t4} --out DIR [--devices N] [--config CONFIG] [--config.SETTING=...]",
         description=__doc__,
@@ -34,10 +37,8 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     add("gpu", choices=GPUS)
     add("--out", type=local_path, required=True, metavar="DIR", help="for train.hlo and infer.hlo")
     add("--devices", type=positive, default=1, metavar="N", help="how many share a batch (1)")
-    add("--config", default="mtl", help="a file, or a shipped config's name (mtl)")
     add("--top", type=positive, default=0, metavar="N", help="list the N that move the most")
-    add_override_flags(parser)
-    return parser.parse_args(argv)
+    return parser
 
 
 def describe(compiled: Compiled, gpu: GPU, top: int) -> list[str]:
@@ -66,17 +67,17 @@ def describe(compiled: Compiled, gpu: GPU, top: int) -> list[str]:
 
 
 def main(argv: list[str] | None = None) -> None:
-    arguments = parse(argv)
     # The plugin must not look for a driver, nor the compiler time kernels on a device.
     jax.config.update("jax_platforms", "cpu")
     os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} --xla_gpu_autotune_level=0"
     with command_line():
-        config = load_config(arguments.config, overrides_from(arguments))
-        check_config(config, arguments.devices)
+        arguments, config = parse_with_config(make_parser(), argv, default="mtl")
+        check_settings(flatten(config), arguments.devices)
         if config.model.weights == "default":
             config.model.weights = "none"  # the same shapes, without a download
         gpu = GPUS[arguments.gpu]
-        devices, model = absent_devices(gpu, arguments.devices), initial_model(config)
+        devices = absent_devices(gpu, arguments.devices)
+        spec = choose_spec(config, CHALLENGE, load_pretrained(config))
         arguments.out.mkdir(parents=True, exist_ok=True)
         dtype = choose_precision(config.train.precision, devices[0])
         programs = {
@@ -84,7 +85,7 @@ def main(argv: list[str] | None = None) -> None:
             "infer": (lower_inference, choose_batch_size(config.eval.batch_size, devices)),
         }
         for name, (lower, frames) in programs.items():
-            compiled, path = lower(model, config, devices).compile(), arguments.out / f"{name}.hlo"
+            compiled, path = lower(spec, config, devices).compile(), arguments.out / f"{name}.hlo"
             write_text(path, compiled.as_text() or "")
             print(f"{path}: {frames} frames in {dtype} on {len(devices)} x {gpu.name}; for each:")
             for line in describe(compiled, gpu, arguments.top):

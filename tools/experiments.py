@@ -5,23 +5,19 @@ configs/best.py. The same command resumes. --config.SETTING applies to every run
 """
 
 import argparse
+import math
 import re
 from pathlib import Path
 from statistics import mean, stdev
 from typing import Any
 
 from twoaspect_jax.commands.options import local_path
-from twoaspect_jax.config import (
-    add_override_flags,
-    changes,
-    default_config,
-    flatten,
-    load_config,
-    overrides_from,
-)
+from twoaspect_jax.commands.setting_flags import add_setting_flags, overrides_from
+from twoaspect_jax.config import default_config, flatten, load_config
 from twoaspect_jax.errors import command_line
 from twoaspect_jax.files import write_text
 from twoaspect_jax.reports.tables import TITLES, latex_table, markdown_table
+from twoaspect_jax.settings import DEFAULTS, changes
 
 Settings = dict[str, Any]
 Results = dict[str, list[dict[str, Any]]]  # by row: one summary for each seed
@@ -69,12 +65,16 @@ DRAWN: Settings = {
 }
 
 
+def changes_in(config_name: str) -> Settings:
+    return changes(flatten(load_config(config_name)))
+
+
 def paper_study(common: Settings) -> dict[str, Settings]:
-    return {title: common | changes(load_config(name)) for title, name in PAPER.items()}
+    return {title: common | changes_in(name) for title, name in PAPER.items()}
 
 
 def best_study(common: Settings) -> dict[str, Settings]:
-    paper, best = flatten(default_config()), changes(load_config("best"))
+    paper, best = DEFAULTS, changes_in("best")
     every = best | {key: value for gain in GAINS.values() for key, value in gain.items()} | common
     rows = {REFERENCES["best"]: every}
     for name, gain in GAINS.items():
@@ -86,16 +86,16 @@ def best_study(common: Settings) -> dict[str, Settings]:
 
 
 def run_study(rows: dict[str, Settings], seeds: int, out: Path, equal_steps: bool) -> Results:
+    from twoaspect_jax.data.splits import load_data
     from twoaspect_jax.devices import use_compilation_cache
-    from twoaspect_jax.training.inputs import load_data
     from twoaspect_jax.training.loop import train_and_evaluate
-    from twoaspect_jax.training.workdir import read_metrics
+    from twoaspect_jax.workdir import read_metrics
 
     use_compilation_cache()
     shared, first = {}, load_config("mtl", next(iter(rows.values())))
     if equal_steps and not first.train.steps_per_epoch:
         rows_in_first = len(load_data(first.data)[0].rows)
-        shared["train.steps_per_epoch"] = -(-rows_in_first // first.train.batch_size)
+        shared["train.steps_per_epoch"] = math.ceil(rows_in_first / first.train.batch_size)
     results: Results = {title: [] for title in rows}
     for title, settings in rows.items():
         for seed in range(seeds):
@@ -144,7 +144,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument(
         "--skip", action="append", default=[], metavar="TEXT", help="rows whose title has it"
     )
-    add_override_flags(parser)
+    add_setting_flags(parser, default_config())
     arguments = parser.parse_args(argv)
     if arguments.seeds < 1:
         parser.error("--seeds must be 1 or more")

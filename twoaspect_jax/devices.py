@@ -31,7 +31,7 @@ def choose_precision(setting: str, device: Any) -> np.dtype:
 
 
 def shardings(devices: Sequence[Any]) -> tuple[NamedSharding, NamedSharding]:
-    """One that copies an array to every device, and one that splits it by frame."""
+    """One that replicates an array on every device, and one that shards it by frame."""
     # Host n loads the n-th part of a batch, so its devices must come n-th, or clips would be mixed.
     by_host = sorted(devices, key=lambda device: device.process_index)
     mesh = Mesh(np.array(by_host), ("frames",), axis_types=(AxisType.Auto,))
@@ -54,11 +54,11 @@ def check_host_memory(compiled: Any) -> None:
 
 
 @contextmanager
-def explain_out_of_memory(mend: str) -> Iterator[None]:
+def explain_out_of_memory(hint: str) -> Iterator[None]:
     try:
         yield
     except (jax.errors.JaxRuntimeError, ValueError, MemoryError) as error:
         signs = ("resource_exhausted", "out of memory")
         if isinstance(error, MemoryError) or any(sign in str(error).lower() for sign in signs):
-            raise UserError(f"The device ran out of memory; {mend}.") from None
+            raise UserError(f"The device ran out of memory; {hint}.") from None
         raise

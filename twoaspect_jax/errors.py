@@ -1,4 +1,4 @@
-"""Mistakes that a user can mend, and how they reach the terminal."""
+"""Mistakes that a user can fix, and how they reach the terminal."""
 
 import errno
 import logging
@@ -12,7 +12,7 @@ PROBLEMS_SHOWN = 10
 
 
 class UserError(Exception):
-    """Its message names the file, the cause and the mend; it is shown without a traceback."""
+    """Its message names the file, the cause and the fix; it is shown without a traceback."""
 
 
 def abridge(problems: Sequence[str]) -> str:
@@ -46,8 +46,8 @@ def command_line() -> Iterator[None]:
         raise SystemExit(141) from None
     except (UserError, OSError) as error:
         full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
-        mend = ". Free some space, and run the same command again." if full else ""
-        print(f"error: {error}{mend}", file=sys.stderr)
+        hint = ". Free some space, and run the same command again." if full else ""
+        print(f"error: {error}{hint}", file=sys.stderr)
         raise SystemExit(1) from None
     except KeyboardInterrupt as stop:
         print(stop, file=sys.stderr)

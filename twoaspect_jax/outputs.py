@@ -52,6 +52,11 @@ def check_outputs(outputs: Sequence[tuple[Path, Kind]], inputs: Iterable[Path] =
         _check_writable(path)
 
 
+def begins_with_line(path: Path, line: str) -> bool:
+    with path.open(encoding="utf-8-sig", errors="replace") as file:
+        return file.readline(2 * len(line)).strip() == line
+
+
 def holds_data(path: Path) -> bool:
     return path.is_file() and path.stat().st_size > 0
 

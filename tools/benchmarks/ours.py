@@ -12,15 +12,15 @@ from benchmarks.race import Job, peak_host_memory
 from twoaspect_jax import commands
 from twoaspect_jax.config import load_config
 from twoaspect_jax.data.clips import ClipSampler
+from twoaspect_jax.data.splits import load_data
 from twoaspect_jax.devices import shardings
 from twoaspect_jax.inference.predictor import Predictor
 from twoaspect_jax.inference.video import read_frames
-from twoaspect_jax.labels import LABEL_NAMES
-from twoaspect_jax.training import inputs
-from twoaspect_jax.training.losses import ClassWeights
+from twoaspect_jax.labels import CHALLENGE
+from twoaspect_jax.training.batches import Batch, load_batches
 from twoaspect_jax.training.start import initial_model
 from twoaspect_jax.training.state import TrainState
-from twoaspect_jax.training.step import Batch, Losses, make_train_step
+from twoaspect_jax.training.step import TrainStep
 from twoaspect_jax.weights.saved import SavedModel
 
 
@@ -39,25 +39,24 @@ def random_faces(frames: int) -> np.ndarray:
 
 def paper_model(backbone: str) -> SavedModel:
     """Random weights, with every output shown, as a trained model's are."""
-    return dataclasses.replace(initial_model(paper_config(backbone)), trained=LABEL_NAMES)
+    return dataclasses.replace(initial_model(paper_config(backbone)), trained=CHALLENGE.label_names)
 
 
 def train(backbone: str, frames: int) -> Job:
     """From 112 px bytes on the device: augmentation, forward, backward and Adam."""
     config, devices = paper_config(backbone), jax.devices()[:1]
-    model, (copied, by_frame) = initial_model(config), shardings(devices)
-    step = make_train_step(model.spec, config, ClassWeights(), 100_000, devices)
-    state = TrainState.create(model.spec, model.weights, freeze_backbone=False, average=False)
-    start = jax.tree.map(np.array, (state, Losses.empty(), jax.random.PRNGKey(0)))
-    state, losses, key = jax.device_put(start, copied)
+    model, (replicated, sharded) = initial_model(config), shardings(devices)
+    step = TrainStep(model.spec, config, {}, 100_000, devices)
+    state = TrainState.create(model.spec, model.weights, config, step.optimizer)
+    state, key = jax.device_put(jax.tree.map(np.array, (state, jax.random.PRNGKey(0))), replicated)
     labels = np.random.default_rng(0).integers(0, 2, (frames, 15)).astype(np.float32)
     starts = np.arange(frames) % config.data.clip_length == 0
     timeline = np.ones(frames, np.float32), starts, starts
-    batch = jax.device_put(Batch(random_faces(frames), labels, *timeline), by_frame)
+    batch = jax.device_put(Batch(random_faces(frames), labels, *timeline), sharded)
 
     def run() -> None:
-        nonlocal state, losses
-        state, losses, _ = step(state, losses, batch, key)
+        nonlocal state
+        state, _ = step.jitted(state, batch, key)
 
     return Job(run, frames, lambda: jax.block_until_ready(state), peak_memory)
 
@@ -78,12 +77,12 @@ def infer(backbone: str, frames: int) -> Job:
 def loader(root: Path, frames: int) -> Job:
     """From the prepared data set to batches on the device, a whole pass at a time."""
     data = load_config("mtl", {"data.root": str(root), "data.keep_partial_labels": True}).data
-    split = inputs.load_data(data)[0]
+    split = load_data(data)[0]
     sampler = ClipSampler(split.rows, frames, data.clip_length, seed=0)
     steps = range(sampler.steps_per_pass)
 
     def run() -> None:
-        for batch in inputs.batches(split, sampler, steps, shardings(jax.devices()[:1])[1]):
+        for batch in load_batches(split, sampler, steps, shardings(jax.devices()[:1])[1]):
             batch.faces.block_until_ready()
 
     return Job(run, frames * len(steps))

@@ -9,7 +9,7 @@ from statistics import median
 
 from twoaspect_jax.data.annotations import HEADER
 from twoaspect_jax.data.folder import ANNOTATION_FILES, IMAGE_FOLDER
-from twoaspect_jax.training.workdir import read_metrics
+from twoaspect_jax.workdir import read_metrics
 
 REAL_ROWS = 142_333
 VIDEO_ROWS = 500

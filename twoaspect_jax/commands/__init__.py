@@ -1,22 +1,48 @@
-"""Facial affect with the Two-Aspect model. To train one: python -m twoaspect_jax.main --help."""
+"""Facial affect with the Two-Aspect model: action units, expressions, valence and arousal."""
 
-import argparse
+import sys
+from argparse import ArgumentParser
 
-from twoaspect_jax.commands import check, evaluate, export, predict, report, score, submit
+import twoaspect_jax
+from twoaspect_jax.commands import (
+    check,
+    convert,
+    evaluate,
+    export,
+    options,
+    predict,
+    report,
+    score,
+    submit,
+    train,
+)
 from twoaspect_jax.errors import command_line
 
 # Each has add_arguments and run, and imports anything heavy inside run.
-COMMANDS = (check, evaluate, score, submit, predict, report, export)
+COMMANDS = (check, evaluate, score, submit, predict, report, export, convert)
 
 
 def main(argv: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser("twoaspect", description=__doc__)
+    argv = sys.argv[1:] if argv is None else argv
+    with command_line():
+        if argv[:1] == ["train"]:
+            train.main(argv[1:])
+        else:
+            arguments = _parser().parse_args(argv)
+            options.run_code(arguments)
+            arguments.run(arguments)
+
+
+def _parser() -> ArgumentParser:
+    parser = ArgumentParser("twoaspect", description=__doc__)
+    parser.add_argument(
+        "--version", action="version", version=f"%(prog)s {twoaspect_jax.__version__}"
+    )
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
+    subparsers.add_parser("train", help=train.__doc__)
     for command in COMMANDS:
         name = command.__name__.rpartition(".")[2]
         subparser = subparsers.add_parser(name, help=command.__doc__, description=command.__doc__)
         command.add_arguments(subparser)
         subparser.set_defaults(run=command.run)
-    arguments = parser.parse_args(argv)
-    with command_line():
-        arguments.run(arguments)
+    return parser

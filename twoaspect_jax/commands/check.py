@@ -21,4 +21,5 @@ def run(arguments: Namespace) -> None:
     found = survey(arguments.data, arguments.images)
     print(json.dumps(found, indent=2) if arguments.json else survey_text(found))
     if count := len(found["problems"]):
-        raise UserError(f"{arguments.data} has {count:,} problem{'s' * (count > 1)}.")
+        noun = "problem" if count == 1 else "problems"
+        raise UserError(f"{arguments.data} has {count:,} {noun}.")

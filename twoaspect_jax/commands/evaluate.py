@@ -1,10 +1,15 @@
 """Score a model on a data folder's validation rows."""
 
 import json
+import logging
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from twoaspect_jax.commands import options
+from twoaspect_jax.errors import UserError
+from twoaspect_jax.labels import TASKS, LabelSet, match_names
+
+log = logging.getLogger(__name__)
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -21,13 +26,29 @@ def run(arguments: Namespace) -> None:
     from twoaspect_jax.data.folder import open_split
     from twoaspect_jax.inference.rows import predict_rows
     from twoaspect_jax.reports.tables import score_text
-    from twoaspect_jax.scoring.metrics import full_score
 
     split = open_split(
         arguments.data, "validation", arguments.images, arguments.skip_missing_images
     )
-    predictor = options.load_predictor(arguments)
+    predictor = options.load_predictor(arguments.models, arguments)
     options.name_untrained(predictor)
-    predictions = predict_rows(predictor, split)
-    scores = full_score(split.rows.labels, predictions, split.rows.videos)
+    _compare_labels(predictor.label_set, split.rows.label_set, arguments.data)
+    scores = predict_rows(predictor, split).scores()
     print(json.dumps(scores, indent=2) if arguments.json else score_text(scores))
+
+
+def _compare_labels(of_model: LabelSet, of_data: LabelSet, data: Path) -> None:
+    shared: list[str] = []
+    unknown: list[str] = []
+    for task in TASKS:
+        matches = match_names(of_data.names_of(task), of_model.names_of(task))
+        for place, name in enumerate(of_data.names_of(task)):
+            if place in matches:
+                shared.append(name)
+            else:
+                unknown.append(name)
+    if not shared:
+        outputs = ", ".join(name for task in TASKS for name in of_model.names_of(task))
+        raise UserError(f"No label in {data} has the name of one of the model's: {outputs}.")
+    if unknown:
+        log.info("The model has no output for these, which earn nothing: %s.", ", ".join(unknown))

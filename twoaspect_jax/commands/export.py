@@ -13,6 +13,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--onnx", action="store_true", help="add model.onnx, which runs without JAX"
     )
+    options.add_code(parser)
 
 
 def run(arguments: Namespace) -> None:

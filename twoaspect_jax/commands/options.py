@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from twoaspect_jax.labels import name_labels
 from twoaspect_jax.model.spec import PRECISIONS
+from twoaspect_jax.user_code import run_file
 
 if TYPE_CHECKING:
     from twoaspect_jax.inference.predictor import Predictor
@@ -43,6 +43,22 @@ def add_predictor_options(parser: ArgumentParser) -> None:
         help="average each face with its mirror image (default: as the model was validated)",
     )
     add_precision(parser)
+    add_code(parser)
+
+
+def add_code(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--code",
+        action="append",
+        default=[],
+        metavar="FILE.py",
+        help="run this file first, to register a backbone of your own; may be repeated",
+    )
+
+
+def run_code(arguments: Namespace) -> None:
+    for file in getattr(arguments, "code", ()):
+        run_file(file)
 
 
 def add_precision(parser: ArgumentParser) -> None:
@@ -76,19 +92,20 @@ def add_json(parser: ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON in place of a table")
 
 
-def load_predictor(arguments: Namespace) -> "Predictor":
+def load_predictor(names: list[str], arguments: Namespace) -> "Predictor":
     from twoaspect_jax.devices import use_compilation_cache
     from twoaspect_jax.inference.predictor import Predictor
     from twoaspect_jax.weights.loading import load_model
 
     use_compilation_cache()
-    models = [load_model(model) for model in arguments.models]
+    models = [load_model(name) for name in names]
     return Predictor(models, arguments.batch_size, arguments.mirror, arguments.precision)
 
 
 def name_untrained(predictor: "Predictor") -> None:
     if predictor.untrained:
-        log.info("Left empty, as no label trained them: %s.", name_labels(predictor.untrained))
+        untrained = predictor.label_set.in_words(predictor.untrained)
+        log.info("Left empty, as no label trained them: %s.", untrained)
 
 
 def model_files(models: list[str] | list[Path]) -> Iterator[Path]:

@@ -2,13 +2,16 @@
 
 import logging
 from argparse import ArgumentParser, Namespace
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from twoaspect_jax.commands import options
 from twoaspect_jax.errors import UserError
+from twoaspect_jax.labels import LabelSet
 from twoaspect_jax.outputs import check_outputs, holds_data
+from twoaspect_jax.progress import progress_bar
 from twoaspect_jax.stopping import Interrupted, stop_requests
 
 if TYPE_CHECKING:
@@ -53,26 +56,22 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    from twoaspect_jax import api
-    from twoaspect_jax.devices import use_compilation_cache
+    from twoaspect_jax.api import Model
 
     models, clips, problems = _sort_out(arguments)
-    outputs = _outputs(arguments, clips)
+    predictor = options.load_predictor(models, arguments)
+    outputs = _outputs(arguments, clips, predictor.label_set)
     read = chain(options.model_files(models), *(clip.files for clip in clips))
     read = chain(read, map(Path, arguments.inputs), filter(None, [arguments.detector]))
     check_outputs([name for output in outputs for name in output.names()], read)
-    use_compilation_cache()
-    settings = ("aligned", "detector", "detection_size", "batch_size", "mirror", "precision")
-    model = api.load(*models, **{name: getattr(arguments, name) for name in settings})
-    options.name_untrained(model.predictor)
+    model = Model(predictor, arguments.aligned, arguments.detector, arguments.detection_size)
+    options.name_untrained(predictor)
     _record(model, clips, outputs, problems, two_way=not arguments.one_way)
 
 
 def _record(
     model: "Model", clips: list["Clip"], outputs: list["Output"], problems: list[str], two_way: bool
 ) -> None:
-    from tqdm import tqdm
-
     from twoaspect_jax.api import UnreadInputs
     from twoaspect_jax.reports.recording import Recording
 
@@ -80,7 +79,7 @@ def _record(
     counts = [clip.count_frames() for clip in clips]
     total = sum(filter(None, counts)) if all(counts) else None
     finished = False
-    with stop_requests() as stop, tqdm(desc="Predicting", total=total, unit=" frames") as bar:
+    with stop_requests() as stop, progress_bar("Predicting", "frames", total=total) as bar:
         frames = model.predict_clips(
             clips, two_way=two_way, on_read=bar.update, stopped=stop.is_set
         )
@@ -122,9 +121,8 @@ def _sort_out(arguments: Namespace) -> tuple[list[str], list["Clip"], list[str]]
     from twoaspect_jax.inference.media import KNOWN_SUFFIXES, find_clips
     from twoaspect_jax.weights.loading import names_a_model
 
-    if Path(arguments.model).suffix.lower() in KNOWN_SUFFIXES and not names_a_model(
-        arguments.model
-    ):
+    is_media = Path(arguments.model).suffix.lower() in KNOWN_SUFFIXES
+    if is_media and not names_a_model(arguments.model):
         raise UserError(
             f"MODEL is missing: {arguments.model} is a video or photo. "
             f"Name {options.MODEL_HELP} before the inputs."
@@ -143,12 +141,12 @@ def _sort_out(arguments: Namespace) -> tuple[list[str], list["Clip"], list[str]]
     return models, clips, problems
 
 
-def _outputs(arguments: Namespace, clips: list["Clip"]) -> list["Output"]:
+def _outputs(arguments: Namespace, clips: list["Clip"], label_set: LabelSet) -> list["Output"]:
     """The table, and then the drawings."""
-    from twoaspect_jax.inference.results import TABLE, csv_file
+    from twoaspect_jax.inference.results import csv_file, table_kind
     from twoaspect_jax.reports.recording import Output
 
-    outputs = [Output(arguments.out, TABLE, csv_file)]
+    outputs = [Output(arguments.out, table_kind(label_set), partial(csv_file, label_set))]
     if (arguments.overlay or arguments.plot) and len(clips) > 1:
         raise UserError(
             f"--overlay and --plot show one video or photo, and there are {len(clips)}."
@@ -156,9 +154,9 @@ def _outputs(arguments: Namespace, clips: list["Clip"]) -> list["Output"]:
     if arguments.overlay:
         from twoaspect_jax.reports.overlay_file import overlay_output
 
-        outputs.append(overlay_output(arguments.overlay, clips[0]))
+        outputs.append(overlay_output(arguments.overlay, clips[0], label_set))
     if arguments.plot:
         from twoaspect_jax.reports.timeline_plot import timeline_output
 
-        outputs.append(timeline_output(arguments.plot))
+        outputs.append(timeline_output(arguments.plot, label_set))
     return outputs

@@ -16,6 +16,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--out", type=options.local_path, required=True, metavar="FILE.html")
     parser.add_argument("--data", type=Path, help="the data folder, if it has moved since training")
     options.add_precision(parser)
+    options.add_code(parser)
 
 
 def run(arguments: Namespace) -> None:

@@ -20,6 +20,7 @@ def run(arguments: Namespace) -> None:
     from twoaspect_jax.scoring.submissions import match_predictions
 
     labels = read_rows(arguments.labels)
-    predictions = match_predictions(labels, read_rows(arguments.predictions, "predictions"))
-    scores = full_score(labels.labels, predictions, labels.videos)
+    offered = read_rows(arguments.predictions, "predictions", labels.label_set)
+    predictions = match_predictions(labels, offered)
+    scores = full_score(labels.labels, predictions, labels.videos, labels.label_set)
     print(json.dumps(scores, indent=2) if arguments.json else score_text(scores))

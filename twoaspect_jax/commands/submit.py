@@ -6,7 +6,7 @@ from pathlib import Path
 
 from twoaspect_jax.commands import options
 from twoaspect_jax.errors import UserError
-from twoaspect_jax.labels import name_labels
+from twoaspect_jax.labels import CHALLENGE
 from twoaspect_jax.outputs import check_outputs
 
 
@@ -25,26 +25,31 @@ def run(arguments: Namespace) -> None:
     from twoaspect_jax.data.annotations import read_rows
     from twoaspect_jax.data.folder import Split, image_folders, locate_images
     from twoaspect_jax.inference.rows import predict_rows
-    from twoaspect_jax.scoring.submissions import SUBMISSION, nearest_with_image, write_submission
+    from twoaspect_jax.scoring.submissions import (
+        nearest_with_image,
+        submission_kind,
+        write_submission,
+    )
 
-    rows = read_rows(arguments.list, "list")
+    rows = read_rows(arguments.list, "list", CHALLENGE)  # whatever labels it has are ignored
     folders = [found for folder in arguments.images for found in (folder, *image_folders(folder))]
     paths = locate_images(rows, folders)
     present = paths != ""
     nearest = nearest_with_image(rows, present)
     read = chain([arguments.list], options.model_files(arguments.models), map(Path, paths[present]))
-    check_outputs([(arguments.out, SUBMISSION)], read)
-    predictor = options.load_predictor(arguments)
+    predictor = options.load_predictor(arguments.models, arguments)
+    label_set = predictor.label_set
+    check_outputs([(arguments.out, submission_kind(label_set))], read)
     if predictor.untrained:
         raise UserError(
             f"A submission needs every task, and no label trained these outputs: "
-            f"{name_labels(predictor.untrained)}. Train on rows that have them, or name a second "
-            "MODEL that was."
+            f"{label_set.in_words(predictor.untrained)}. Train on rows that have them, or name a "
+            "second MODEL that was."
         )
 
-    predictions = np.empty(rows.labels.shape)
-    predictions[present] = predict_rows(predictor, Split(rows, paths)[present])
-    write_submission(arguments.out, rows.images, predictions[nearest])
+    predictions = np.empty((len(rows), len(label_set.label_names)))
+    predictions[present] = predict_rows(predictor, Split(rows, paths)[present]).predictions
+    write_submission(arguments.out, rows.images, predictions[nearest], label_set)
     print(
         f"Wrote {len(rows):,} rows to {arguments.out}. {(~present).sum():,} had no image and took "
         "the prediction of the nearest frame in their video."

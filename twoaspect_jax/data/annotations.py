@@ -1,12 +1,13 @@
 """The one reader of annotation, prediction and test-list files."""
 
 import csv
+import json
 import math
 import re
 from array import array
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
 from itertools import chain, islice
 from pathlib import Path
 from typing import Literal
@@ -14,19 +15,20 @@ from typing import Literal
 import numpy as np
 
 from twoaspect_jax.errors import UserError, abridge
-from twoaspect_jax.labels import AU_NUMBERS, EXPRESSIONS, LABEL_NAMES
+from twoaspect_jax.labels import CHALLENGE, LabelSet, name_key
 
 ANNOTATION_FILES = {  # the name since ABAW4, then ABAW3's
     "training": ("training_set_annotations.txt", "train_set.txt"),
     "validation": ("validation_set_annotations.txt", "validation_set.txt"),
 }
-HEADER = "image,valence,arousal,expression,aus"
-MISSING = (-5, -5, *[-1] * (len(LABEL_NAMES) - 2))  # what a file holds in place of each label
+LABEL_SET_FILE = "label_set.json"  # beside them, unless the labels are the challenge's
+HEADER = "image,valence,arousal,expression,aus"  # the challenge's
+MISSING = {"va": -5, "expression": -1, "au": -1}  # what a file holds in place of a label
 IMAGE_NAME = re.compile(r"(?P<video>.+)/(?P<prefix>[^/]*?)(?P<frame>[0-9]{1,15})(?P<suffix>\.\w+)")
 IMAGE_FIELD = re.compile(r".*[/\\].*[0-9]\.[A-Za-z]\w*")
 INDEX_FIELD = re.compile(r"[0-9]*|index|unnamed: ?[0-9]+", re.IGNORECASE)  # as pandas adds one
 DELIMITERS, SAMPLED_LINES = ",;\t", 50
-EXPRESSION_IDS = frozenset(range(len(EXPRESSIONS)))
+CHALLENGE_FIELDS = 1 + len(CHALLENGE.label_names)
 
 Kind = Literal["labels", "predictions", "list"]
 Record = tuple[int, list[str]]  # a line's number and its fields
@@ -41,14 +43,19 @@ class Rows:
     images: np.ndarray  # "video/00008.jpg"
     videos: np.ndarray
     frames: np.ndarray
-    labels: np.ndarray  # [rows, 15], NaN where missing
+    labels: np.ndarray  # [rows, labels], NaN where missing
+    label_set: LabelSet
 
     def __len__(self) -> int:
         return len(self.lines)
 
     def __getitem__(self, chosen: np.ndarray) -> "Rows":
-        columns = self.lines, self.images, self.videos, self.frames, self.labels
-        return Rows(self.path, *(column[chosen] for column in columns))
+        columns = ("lines", "images", "videos", "frames", "labels")
+        return replace(self, **{name: getattr(self, name)[chosen] for name in columns})
+
+    def labels_of(self, task: str) -> np.ndarray:
+        """[rows, the task's labels], which are none if the label set lacks it."""
+        return self.labels[:, self.label_set.label_slices[task]]
 
     @cached_property
     def keys(self) -> np.ndarray:
@@ -68,15 +75,41 @@ def image_key(image: str) -> str:
     return f"{name[1]}/{name[2]}{int(name[3])}{name[4].lower()}" if name else image
 
 
-def read_rows(path: Path, kind: Kind = "labels") -> Rows:
-    rows, problems = survey_rows(path, kind)
+def read_label_set(folder: Path) -> LabelSet:
+    """The one that the folder declares, or the challenge's."""
+    path = folder / LABEL_SET_FILE
+    if not path.exists():
+        return CHALLENGE
+    try:
+        return LabelSet.from_json(json.loads(path.read_bytes(), object_pairs_hook=_without_repeats))
+    except UnicodeDecodeError:
+        raise UserError(f"{path} is not UTF-8 text; save it in UTF-8.") from None
+    except (RecursionError, ValueError) as error:
+        example = '{"expressions": ["Calm", "Tense"]}'
+        raise UserError(f"{path} is not JSON ({error}); write it as {example}.") from None
+    except UserError as error:
+        raise UserError(f"{path}: {error}") from None
+
+
+def _without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
+    if len(dict(pairs)) < len(pairs):
+        raise UserError("A key is given twice; keep one.")
+    return dict(pairs)
+
+
+def read_rows(path: Path, kind: Kind = "labels", label_set: LabelSet | None = None) -> Rows:
+    rows, problems = survey_rows(path, kind, label_set)
     if problems:
         raise UserError(abridge(problems))
     return rows
 
 
-def survey_rows(path: Path, kind: Kind = "labels") -> tuple[Rows, list[str]]:
-    """The readable rows, and a message for each of the others."""
+def survey_rows(
+    path: Path, kind: Kind = "labels", label_set: LabelSet | None = None
+) -> tuple[Rows, list[str]]:
+    """The readable rows, and a message for each other. By default, its folder has the label set."""
+    label_set = label_set or read_label_set(path.parent)
+    unlabelled = [math.nan] * len(label_set.label_names)
     lines, frames, labels = array("q"), array("q"), array("d")
     images: list[str] = []
     videos: list[str] = []
@@ -85,10 +118,11 @@ def survey_rows(path: Path, kind: Kind = "labels") -> tuple[Rows, list[str]]:
     for line, fields in _below_title(_records(path)):
         try:
             if _is_header(fields):
-                _check_header(fields, kind)
+                if kind != "list":
+                    _check_header(fields, label_set)
                 continue
             name = _parse_image(fields[0])
-            labels.extend([math.nan] * len(MISSING) if kind == "list" else _parse(fields[1:], kind))
+            labels.extend(unlabelled if kind == "list" else _parse(fields[1:], kind, label_set))
         except ValueError as error:
             problems.append(f"{path}, line {line}: {error}")
             continue
@@ -97,14 +131,35 @@ def survey_rows(path: Path, kind: Kind = "labels") -> tuple[Rows, list[str]]:
         videos.append(names.setdefault(name["video"], name["video"]))
         frames.append(int(name["frame"]))
     if not images and not problems:
-        problems.append(f"{path} has no rows; add one for each image, below the header {HEADER}.")
-    columns = np.array(lines), np.array(images, object), np.array(videos, object), np.array(frames)
-    return Rows(path, *columns, np.array(labels).reshape(-1, len(MISSING))), problems
+        header = format_header(label_set)
+        problems.append(f"{path} has no rows; add one for each image, below the header {header}.")
+    rows = Rows(
+        path,
+        np.array(lines),
+        np.array(images, object),
+        np.array(videos, object),
+        np.array(frames),
+        np.array(labels).reshape(-1, len(unlabelled)),
+        label_set,
+    )
+    return rows, problems
 
 
-def format_row(image: str, labels: np.ndarray) -> list[str]:
-    values = np.where(np.isnan(labels), MISSING, labels)
-    return [image, *(f"{value:.6f}".rstrip("0").rstrip(".") for value in values)]
+def format_header(label_set: LabelSet) -> str:
+    return HEADER if label_set == CHALLENGE else ",".join(["image", *label_set.label_names])
+
+
+def format_row(image: str, labels: np.ndarray, label_set: LabelSet = CHALLENGE) -> list[str]:
+    """The challenge numbers its expressions. Others go by name, which no reordering can spoil."""
+    fields = [image]
+    for task, value in zip(label_set.label_tasks.values(), labels.tolist(), strict=True):
+        if math.isnan(value):
+            fields.append(str(MISSING[task]))
+        elif task == "expression" and label_set != CHALLENGE:
+            fields.append(label_set.expressions[int(value)])
+        else:
+            fields.append(f"{value:.6f}".rstrip("0").rstrip("."))
+    return fields
 
 
 def _records(path: Path) -> Iterator[Record]:
@@ -153,7 +208,7 @@ def _below_title(records: Iterator[Record]) -> Iterator[Record]:
         if _is_header(fields):
             top.clear()
         top.append(record)
-        if IMAGE_FIELD.fullmatch(fields[0]) or len(fields) > len(MISSING):
+        if IMAGE_FIELD.fullmatch(fields[0]) or len(fields) >= CHALLENGE_FIELDS:
             break
     return chain(top, records)
 
@@ -167,18 +222,35 @@ def _is_header(fields: list[str]) -> bool:
 
 def _only_numbers_columns(fields: list[str]) -> bool:
     """As pandas does for a table without names."""
-    return [field for field in fields if field] == [str(n) for n in range(len(MISSING) + 1)]
+    numbers = [field for field in fields if field]
+    return len(numbers) > 1 and numbers == [str(n) for n in range(len(numbers))]
 
 
-def _check_header(fields: list[str], kind: Kind) -> None:
+def _check_header(fields: list[str], label_set: LabelSet) -> None:
     """Columns are read by position, so a header that names another order is an error."""
-    names = [field.lower() for field in fields]
-    aus = tuple(int(number) for number in re.findall(r"\d+", " ".join(names[4:])))
-    in_order = all(map(str.startswith, names[1:], ("val", "aro", "exp"))) and (
-        aus in ((), AU_NUMBERS, tuple(range(12)), tuple(range(1, 13)))
-    )
-    if kind != "list" and not in_order and not _only_numbers_columns(fields):
-        raise ValueError(f"the columns must be, in this order: image, {', '.join(LABEL_NAMES)}.")
+    if _only_numbers_columns(fields) or len(fields) == len(label_set.label_names) + 1 == 2:
+        return
+    others = [name[:3] for name, task in label_set.label_tasks.items() if task != "au"]
+    names = [name_key(field) for field in fields[1:]]
+    aus = names[len(others) :]
+    aus_in_order = aus in ([], ["aus"], [name_key(au) for au in label_set.action_units])
+    if label_set == CHALLENGE:  # its AUs also go by their bare numbers, or are counted
+        orders = [[], _numbers_in(label_set.action_units), list(range(12)), list(range(1, 13))]
+        aus_in_order = _numbers_in(aus) in orders
+    if not aus_in_order or not all(map(str.startswith, names, others)):
+        raise ValueError(f"the columns must be, in this order: {_columns(label_set)}")
+
+
+def _numbers_in(names: Iterable[str]) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", " ".join(names))]
+
+
+def _columns(label_set: LabelSet) -> str:
+    """The end of a message."""
+    names = ", ".join(["image", *label_set.label_names])
+    if label_set == CHALLENGE:
+        return f"{names}. For other labels, add a {LABEL_SET_FILE}."
+    return f"{names}, as {LABEL_SET_FILE} declares."
 
 
 def _parse_image(text: str) -> re.Match[str]:
@@ -191,29 +263,41 @@ def _parse_image(text: str) -> re.Match[str]:
     return name
 
 
-def _parse(fields: list[str], kind: Kind) -> list[float]:
-    if len(fields) != len(MISSING):
-        raise ValueError(
-            f"{len(fields) + 1} fields; a row has 16: image, valence, arousal, expression, 12 AUs."
-        )
+def _parse(fields: list[str], kind: Kind, label_set: LabelSet) -> list[float]:
+    count, classes = len(label_set.label_names), _class_indices(label_set.expressions)
+    if len(fields) != count:
+        raise ValueError(f"{len(fields) + 1} fields; a row has {count + 1}: {_columns(label_set)}")
     values = []
-    for column, text in enumerate(fields):
+    for (label, task), text in zip(label_set.label_tasks.items(), fields, strict=True):
         try:
             value = float(text)
         except ValueError:
             value = math.nan
-        if column < 2:
-            valid, wanted = -1 <= value <= 1, "a number from -1 to 1"
-        elif column == 2:
-            valid, wanted = value in EXPRESSION_IDS, "a whole number from 0 to 7"
-        elif kind == "predictions":
-            valid, wanted = 0 <= value <= 1, "0, 1 or a probability"
+        if task == "va":
+            valid = -1 <= value <= 1
+        elif task == "expression":
+            value = classes.get(name_key(text), value)
+            valid = 0 <= value < len(classes) and value % 1 == 0
         else:
-            valid, wanted = value in (0, 1), "0 or 1"
-        if not valid and value != MISSING[column]:
+            valid = 0 <= value <= 1 if kind == "predictions" else value in (0, 1)
+        if not valid and value != MISSING[task]:
             raise ValueError(
-                f"{LABEL_NAMES[column]} is {text[:40]!r}; "
-                f"use {wanted}, or {MISSING[column]} where it is missing."
+                f"{label} is {text[:40]!r}; use {_allowed(task, kind, label_set)}, "
+                f"or {MISSING[task]} where it is missing."
             )
         values.append(value if valid else math.nan)
     return values
+
+
+@cache
+def _class_indices(expressions: tuple[str, ...]) -> dict[str, int]:
+    return {name_key(name): index for index, name in enumerate(expressions)}
+
+
+def _allowed(task: str, kind: Kind, label_set: LabelSet) -> str:
+    if task == "va":
+        return "a number from -1 to 1"
+    if task == "expression":
+        names = label_set.expressions
+        return f"a whole number from 0 to {len(names) - 1}, a name ({', '.join(names)})"
+    return "0, 1 or a probability" if kind == "predictions" else "0 or 1"

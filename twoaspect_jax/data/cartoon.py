@@ -5,9 +5,10 @@ from dataclasses import dataclass
 import cv2
 import numpy as np
 
-from twoaspect_jax.labels import AU_NUMBERS, EXPRESSIONS, FACE_SIZE
+from twoaspect_jax.labels import CHALLENGE, FACE_SIZE
 
 Colour = np.ndarray  # RGB, 0 to 255
+AU_NUMBERS = [int(name.removeprefix("AU")) for name in CHALLENGE.action_units]
 SUBPIXEL_BITS = 4
 INK, WHITE = np.array([35, 25, 25]), np.array([245, 245, 240])
 CHEEK_TINTS = {  # as in comics: red with anger, green with disgust, blue with sadness
@@ -77,7 +78,7 @@ class Canvas:
 
 def draw_face(person: Person, labels: np.ndarray, strength: float = 1.0) -> np.ndarray:
     """uint8 RGB [112, 112, 3] for a complete row of labels. `strength` scales the cheeks' tint."""
-    valence, arousal, expression = labels[0], labels[1], EXPRESSIONS[int(labels[2])]
+    valence, arousal, expression = labels[0], labels[1], CHALLENGE.expressions[int(labels[2])]
     au = dict(zip(AU_NUMBERS, labels[3:], strict=True))
     crease = 0.45 * person.skin
     canvas = Canvas(person.wall)

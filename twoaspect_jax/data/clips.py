@@ -4,6 +4,7 @@ A batch is a function of the seed and the step alone, so a run resumes exactly o
 hosts.
 """
 
+import math
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -11,7 +12,6 @@ import numpy as np
 
 from twoaspect_jax.data.annotations import Rows
 from twoaspect_jax.data.timeline import frame_gaps, time_order, video_starts
-from twoaspect_jax.labels import EXPRESSIONS, LABEL_EXPRESSION
 
 
 class BatchPlan(NamedTuple):
@@ -32,14 +32,16 @@ class ClipSampler:
         self, rows: Rows, batch_size: int, clip_length: int, seed: int, balance: float = 0
     ):
         self.batch_size, self.clip_length, self.seed = batch_size, clip_length, seed
-        self.steps_per_pass = -(-len(rows) // batch_size)
+        self.steps_per_pass = math.ceil(len(rows) / batch_size)
         self._order = time_order(rows)
         self._rows = rows[self._order]
         self._videos = np.split(np.arange(len(rows)), np.flatnonzero(video_starts(self._rows))[1:])
         self._opens = np.zeros(len(rows), bool)
         for video in self._videos:
             self._opens[video[0]] = self._rows.keys[video[0]] != self._rows.keys[video[-1]]
-        self._rarity = _rarity(self._rows.labels[:, LABEL_EXPRESSION], balance) if balance else None
+        self._rarity = None
+        if balance and rows.label_set.expressions:
+            self._rarity = _rarity(self._rows.labels_of("expression")[:, 0], balance)
         self._plan = lru_cache(2)(self._plan_pass)
 
     def batch(self, step: int) -> BatchPlan:
@@ -85,6 +87,6 @@ def _rarity(expressions: np.ndarray, balance: float) -> np.ndarray:
     weights = np.ones(len(expressions))
     if known.any():
         classes = expressions[known].astype(int)
-        rarity = np.bincount(classes, minlength=len(EXPRESSIONS))[classes] ** -float(balance)
+        rarity = np.bincount(classes)[classes] ** -float(balance)
         weights[known] = rarity / rarity.mean()
     return weights

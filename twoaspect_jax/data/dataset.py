@@ -7,25 +7,24 @@ import os
 import shutil
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import cv2
 import numpy as np
 from filelock import FileLock
-from tqdm import tqdm
 
 from twoaspect_jax.data.annotations import Rows
 from twoaspect_jax.data.folder import Split
-from twoaspect_jax.data.images import as_face, decode, read_image
+from twoaspect_jax.data.images import as_face, decode, encode_png, read_image
 from twoaspect_jax.data.timeline import Timeline
 from twoaspect_jax.errors import UserError, abridge, one_line
 from twoaspect_jax.files import cache_folder, plain_path
 from twoaspect_jax.labels import FACE_SIZE
 from twoaspect_jax.prefetch import prefetch
+from twoaspect_jax.progress import progress_bar
 
 try:
     # The package's own __init__ would swallow a failed import, and leave an empty module.
@@ -64,9 +63,7 @@ class AlignedFaces(tfds.core.ShardBasedBuilder):
         shards = [
             firsts[i : i + RECORDS_PER_SHARD] for i in range(0, len(firsts), RECORDS_PER_SHARD)
         ]
-        self._bar = tqdm(
-            total=count, desc=f"Preparing {self._split.rows.path.name}", unit=" images"
-        )
+        self._bar = progress_bar(f"Preparing {self._split.rows.path.name}", "images", total=count)
         return {"faces": [partial(self._records, shard, shard is shards[-1]) for shard in shards]}
 
     def _records(self, firsts: range, last_shard: bool) -> Iterator[tuple[int, dict[str, Any]]]:
@@ -88,7 +85,7 @@ class AlignedFaces(tfds.core.ShardBasedBuilder):
                 faces.append(b"")
                 continue
             if (face := as_face(pixels)) is not pixels or data is None:
-                data = cv2.imencode(".png", face[..., ::-1])[1].tobytes()
+                data = encode_png(face)
             faces.append(data)
         return faces
 
@@ -120,30 +117,40 @@ class PreparedSplit:
 
     def faces(self, chosen: np.ndarray) -> np.ndarray:
         """uint8 [len(chosen), 112, 112, 3]."""
-        records, places = np.divmod(self.index[chosen], FACES_PER_RECORD)
-        packs = {record: self.source.pack(record) for record in set(records.tolist())}
-        faces = np.empty((len(records), FACE_SIZE, FACE_SIZE, 3), np.uint8)
-        for face, record, place in zip(faces, records.tolist(), places.tolist(), strict=True):
-            face[...] = decode(packs[record][place])
+        faces = np.empty((len(chosen), FACE_SIZE, FACE_SIZE, 3), np.uint8)
+        for face, data in zip(faces, self.encoded(chosen), strict=True):
+            face[...] = decode(data)
         return faces
+
+    def encoded(self, chosen: np.ndarray) -> list[bytes]:
+        places = [divmod(index, FACES_PER_RECORD) for index in self.index[chosen].tolist()]
+        packs = {record: self.source.pack(record) for record in {record for record, _ in places}}
+        return [packs[record][place] for record, place in places]
 
 
 def prepare(split: Split) -> PreparedSplit:
     """Packs the images on first use, and again when any is added, removed or changed."""
     timeline = Timeline.of(split.rows)
     distinct = split[timeline.source]
-    source_name = hashlib.sha256(os.fsencode(split.rows.path.resolve())).hexdigest()[:16]
+    create = partial(AlignedFaces, distinct)
+    builder, folder = cached_builder(create, split.rows.path, fingerprint(distinct))
+    return PreparedSplit(split.rows, timeline.index, _Source(builder, folder))
+
+
+def cached_builder(create: Callable[[Path], Any], source: Path, version: str) -> tuple[Any, Path]:
+    """Builds this version of an annotation file's data, unless the cache has it in a folder."""
+    source_name = hashlib.sha256(os.fsencode(source.resolve())).hexdigest()[:16]
     home = plain_path(cache_folder("data")) / source_name
-    folder = home / _fingerprint(distinct)
+    folder = home / version
     home.mkdir(exist_ok=True)
     with FileLock(folder.with_suffix(".lock")):  # of hosts with the same files, one does the work
-        builder = AlignedFaces(distinct, folder)
+        builder = create(folder)
         if not builder.is_prepared():
             shutil.rmtree(folder, ignore_errors=True)  # what an attempt that was cut off left
             _build(builder)
         os.utime(folder)
     _delete_unused(home)
-    return PreparedSplit(split.rows, timeline.index, _Source(builder, folder))
+    return builder, folder
 
 
 def _delete_unused(home: Path) -> None:
@@ -154,7 +161,7 @@ def _delete_unused(home: Path) -> None:
                 shutil.rmtree(version, ignore_errors=True)
 
 
-def _build(builder: AlignedFaces) -> None:
+def _build(builder: Any) -> None:
     # tensorflow-datasets narrates on standard output, which is for results.
     tfds.disable_progress_bar()
     with contextlib.redirect_stdout(io.StringIO()):
@@ -163,7 +170,8 @@ def _build(builder: AlignedFaces) -> None:
         )
 
 
-def _fingerprint(split: Split) -> str:
+def fingerprint(split: Split) -> str:
+    """Changes when an image is added, removed or changed."""
     digest = hashlib.sha256()
     for key, path in zip(split.rows.keys, split.paths, strict=True):
         status = Path(path).stat()

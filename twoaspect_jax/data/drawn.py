@@ -1,18 +1,19 @@
 """A data set of cartoon faces with s-Aff-Wild2's layout, gaps, imbalance and missing labels."""
 
+import math
 import shutil
 from pathlib import Path
 
 import cv2
 import numpy as np
 from filelock import FileLock
-from tqdm import tqdm
 
 from twoaspect_jax.data.annotations import HEADER, format_row
-from twoaspect_jax.data.cartoon import Person, draw_face, photograph
+from twoaspect_jax.data.cartoon import AU_NUMBERS, Person, draw_face, photograph
 from twoaspect_jax.data.folder import ANNOTATION_FILES, IMAGE_FOLDER
 from twoaspect_jax.files import cache_folder
-from twoaspect_jax.labels import AU_NUMBERS, LABEL_AU, LABEL_EXPRESSION, LABEL_VA
+from twoaspect_jax.labels import CHALLENGE
+from twoaspect_jax.progress import progress_bar
 
 VERSION = 1  # raise it when the drawings change, so that cached ones are not used
 
@@ -28,7 +29,8 @@ MOODS = (
     (6, (0.2, 0.0), (7,)),
 )
 AU_BASE_RATES = np.array([0.12, 0.1, 0.1, 0.12, 0.2, 0.2, 0.12, 0.02, 0.02, 0.02, 0.7, 0.08])
-LABELLED = ((LABEL_VA, 0.75), (LABEL_EXPRESSION, 0.7), (LABEL_AU, 0.7))  # 37% have all three
+LABELLED = {"va": 0.75, "expression": 0.7, "au": 0.7}  # of videos; 37% have all three
+LABEL_VA = CHALLENGE.label_slices["va"]
 
 
 def drawn_folder(people: int) -> Path:
@@ -45,11 +47,10 @@ def drawn_folder(people: int) -> Path:
 
 def write_dataset(root: Path, people: int) -> None:
     """One video a person. Validation has a third as many people, and none of the same."""
-    for number, (split, count) in enumerate(
-        [("training", people), ("validation", -(-people // 3))]
-    ):
+    counts = {"training": people, "validation": math.ceil(people / 3)}
+    for number, (split, count) in enumerate(counts.items()):
         lines = [HEADER]
-        for person in tqdm(range(count), f"Drawing the {split} faces", unit=" people"):
+        for person in progress_bar(f"Drawing the {split} faces", "people", range(count)):
             rng = np.random.default_rng((number, person))
             lines += _write_video(root / IMAGE_FOLDER / f"{split}-{person}", rng)
         (root / ANNOTATION_FILES[split][0]).write_text("\n".join(lines) + "\n", encoding="utf-8")
@@ -63,17 +64,16 @@ def _write_video(folder: Path, rng: np.random.Generator) -> list[str]:
     poses, hands = _drift(gaps, 40, 6, rng), _drift(gaps, 8, 1, rng)[:, 0]
     shown = labels.copy()
     shown[:, LABEL_VA] += rng.normal(0, 0.15, (rows, 2))  # one frame never tells the whole mood
-    for columns, share in LABELLED:
-        if rng.random() > share:
-            labels[:, columns] = np.nan
+    for task, chance in LABELLED.items():
+        if rng.random() > chance:
+            labels[:, CHALLENGE.label_slices[task]] = np.nan
     lines = []
     for row, frame in enumerate(np.cumsum(gaps).astype(int)):
         face = draw_face(person, shown[row], strength=rng.beta(1.5, 0.8))
         hand = rng.uniform(0.2, 0.8) if hands[row] > 1.5 else None
         face = photograph(face, poses[row], hand, person.skin)
-        (folder / f"{frame:05d}.jpg").write_bytes(
-            cv2.imencode(".jpg", face[..., ::-1])[1].tobytes()
-        )
+        _, encoded = cv2.imencode(".jpg", face[..., ::-1])
+        (folder / f"{frame:05d}.jpg").write_bytes(encoded.tobytes())
         line = ",".join(format_row(f"{folder.name}/{frame:05d}.jpg", labels[row].round(3)))
         lines += [line] * (2 if rng.random() < 0.008 else 1)
     return lines

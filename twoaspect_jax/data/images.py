@@ -40,6 +40,10 @@ def decode(data: bytes) -> np.ndarray:
     return cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_COLOR_RGB)
 
 
+def encode_png(pixels: np.ndarray) -> bytes:
+    return cv2.imencode(".png", pixels[..., ::-1])[1].tobytes()
+
+
 def read_image(path: Path) -> tuple[np.ndarray, bytes | None]:
     """The pixels, and the bytes that they came from if `decode` takes those."""
     with _opened(path) as (image, data):

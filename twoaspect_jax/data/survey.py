@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from tqdm import tqdm
 
 from twoaspect_jax.data.annotations import ANNOTATION_FILES, Rows, survey_rows
 from twoaspect_jax.data.folder import (
@@ -17,7 +16,9 @@ from twoaspect_jax.data.folder import (
 )
 from twoaspect_jax.data.images import read_image
 from twoaspect_jax.errors import UserError
-from twoaspect_jax.labels import AUS, EXPRESSIONS, LABEL_AU, LABEL_EXPRESSION, LABEL_VA
+from twoaspect_jax.progress import progress_bar
+
+WITH_TASK = {"va": "with valence and arousal", "expression": "with an expression", "au": "with AUs"}
 
 
 def survey(root: Path, more_folders: Sequence[Path] = ()) -> dict[str, Any]:
@@ -44,27 +45,24 @@ def survey(root: Path, more_folders: Sequence[Path] = ()) -> dict[str, Any]:
 
 
 def _counts(rows: Rows) -> dict[str, int]:
-    known = ~np.isnan(rows.labels)
     counts = {
         "rows": len(rows),
         "videos": len(set(rows.videos)),
         "repeated rows": len(rows) - len(set(rows.keys)),
         "with every label": rows.complete.sum(),
-        "with valence and arousal": known[:, LABEL_VA].any(axis=1).sum(),
-        "with an expression": known[:, LABEL_EXPRESSION].sum(),
-        **{
-            name: (rows.labels[:, LABEL_EXPRESSION] == i).sum()
-            for i, name in enumerate(EXPRESSIONS)
-        },
-        "with AUs": known[:, LABEL_AU].any(axis=1).sum(),
-        **dict(zip(AUS, (rows.labels[:, LABEL_AU] == 1).sum(axis=0), strict=True)),
     }
+    for task in rows.label_set.tasks:
+        labels = rows.labels_of(task)
+        counts[WITH_TASK[task]] = (~np.isnan(labels)).any(axis=1).sum()
+        for index, name in enumerate(rows.label_set.names_of(task) if task != "va" else ()):
+            occurs = labels == index if task == "expression" else labels[:, index] == 1
+            counts[name if name not in counts else f"{name} ({task})"] = occurs.sum()
     return {name: int(count) for name, count in counts.items()}
 
 
 def _unreadable_images(rows: Rows, paths: np.ndarray) -> list[str]:
     problems = []
-    for row in tqdm(np.flatnonzero(paths != ""), rows.path.name, unit=" images", leave=False):
+    for row in progress_bar(rows.path.name, "images", np.flatnonzero(paths != ""), leave=False):
         try:
             read_image(Path(paths[row]))
         except UserError as error:

@@ -42,8 +42,8 @@ def whole_picture(pixels: np.ndarray) -> list[Detection]:
 
 
 def default_detector() -> Path:
-    mend = "give a local copy with --detector"
-    return hub.download(YUNET_REPOSITORY, YUNET_FILE, mend, sha256=YUNET_SHA256)
+    hint = "give a local copy with --detector"
+    return hub.download(YUNET_REPOSITORY, YUNET_FILE, hint, sha256=YUNET_SHA256)
 
 
 class FaceDetector:

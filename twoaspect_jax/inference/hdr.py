@@ -43,8 +43,8 @@ def _light_table(transfer: int) -> np.ndarray:
         bright = (np.exp((signal - 0.55991073) / 0.17883277) + 0.28466892) / 12
         return np.where(signal <= 0.5, signal**2 / 3, bright).astype(np.float32)
     root = signal ** (1 / 78.84375)
-    share = ((root - 0.8359375).clip(0) / (18.8515625 - 18.6875 * root)) ** (1 / 0.1593017578125)
-    return (share * PQ_PEAK / WHITE).astype(np.float32)
+    light = ((root - 0.8359375).clip(0) / (18.8515625 - 18.6875 * root)) ** (1 / 0.1593017578125)
+    return (light * PQ_PEAK / WHITE).astype(np.float32)
 
 
 @cache

@@ -128,16 +128,16 @@ def _search(root: Path) -> list[Path]:
             elif entry.is_dir():
                 folders.appendleft(entry)
             elif entry.suffix.lower() not in KNOWN_SUFFIXES:
-                left_out[f"{entry.suffix.lower() or 'no ending'}: not a video or photo"].append(
-                    entry
-                )
+                ending = entry.suffix.lower() or "no ending"
+                left_out[f"{ending}: not a video or photo"].append(entry)
             elif entry.is_file():
                 files.append(entry)
             else:
                 left_out["a broken link, or not a file"].append(entry)
     for reason, paths in left_out.items():
-        more = len(paths) - NAMED_OF_A_KIND
-        names = ", ".join(map(str, paths[:NAMED_OF_A_KIND])) + f" and {more:,} more" * (more > 0)
+        names = ", ".join(map(str, paths[:NAMED_OF_A_KIND]))
+        if len(paths) > NAMED_OF_A_KIND:
+            names += f" and {len(paths) - NAMED_OF_A_KIND:,} more"
         log.warning("Left out (%s): %s", reason, names)
     return sorted(files, key=lambda f: (_natural(str(f.parent)), str(f.parent), _natural(f.name)))
 

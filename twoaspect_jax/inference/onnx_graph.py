@@ -1,14 +1,20 @@
 """The model as an ONNX graph: faces and the smoothing state in, outputs and the state out."""
 
+import json
+from collections.abc import Callable
+from typing import Any
+
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
+from jax.extend.core import Literal
 
-from twoaspect_jax.errors import UserError
-from twoaspect_jax.inference.predictor import face_logits, output_shares, to_outputs
-from twoaspect_jax.labels import FACE_SIZE, OUTPUTS
-from twoaspect_jax.model.layers import fold_batch_norm
-from twoaspect_jax.model.network import assemble
+from twoaspect_jax.errors import UserError, one_line
+from twoaspect_jax.inference.predictor import ensemble_weights, to_outputs
+from twoaspect_jax.inference.programs import face_stages
+from twoaspect_jax.labels import FACE_SIZE
+from twoaspect_jax.model.assembly import assemble
+from twoaspect_jax.model.folding import fold_batch_norm
 from twoaspect_jax.model.smoothing import advance
 from twoaspect_jax.weights.saved import SavedModel
 
@@ -20,23 +26,73 @@ def onnx_graph(saved: SavedModel) -> bytes:
     except ImportError:
         raise UserError("--onnx needs the `onnx` extra; install it and try again.") from None
     model = assemble(saved.spec, jax.device_put(saved.weights))
-    fold_batch_norm(model, tiled=False)
+    fold_batch_norm(model, use_winograd=False)
+    label_set = saved.spec.label_set
 
     def step(faces: Array, state: Array, gaps: Array, starts: Array) -> tuple[Array, Array]:
-        logits = face_logits(model, faces, jnp.float32, saved.mirror)
+        logits = face_stages(model, faces, saved.mirror)["logits"]
         state = advance(state, *model.recurrence(logits, gaps, starts, opens=starts))
-        return to_outputs(state) * output_shares([saved]), state
+        return to_outputs(state, label_set) * ensemble_weights([saved]), state
 
     inputs = {
         "faces": jax.ShapeDtypeStruct(("N", FACE_SIZE, FACE_SIZE, 3), jnp.uint8),
-        "state": jax.ShapeDtypeStruct(("N", OUTPUTS), jnp.float32),
+        "state": jax.ShapeDtypeStruct(("N", len(label_set.output_names)), jnp.float32),
         "gaps": jax.ShapeDtypeStruct(("N",), jnp.float32),
         "starts": jax.ShapeDtypeStruct(("N",), jnp.bool_),
     }
-    graph = jax2onnx.to_onnx(
-        step,
-        list(inputs.values()),
-        input_names=list(inputs),
-        output_names=["outputs", "next_state"],
-    )
+    primitives = _as_primitives(step, list(inputs.values()))
+    names = {"input_names": list(inputs), "output_names": ["outputs", "next_state"]}
+    try:
+        graph = jax2onnx.to_onnx(primitives, list(inputs.values()), **names)
+    except Exception as error:  # each of its converters has its own
+        raise UserError(
+            f"jax2onnx cannot convert a model on the backbone {saved.spec.backbone}: "
+            f"{one_line(error)}\nWrite that step in another way, or export without --onnx."
+        ) from error
+    graph.metadata_props.add(key="outputs", value=json.dumps(label_set.output_names))
     return graph.SerializeToString()
+
+
+def _as_primitives(step: Callable[..., Any], inputs: list[Any]) -> Callable[..., list[Array]]:
+    """The same function, traced for one person and mapped over N.
+
+    jax2onnx swaps Flax's layers for its own, which refuse some ordinary arguments. Traced
+    beforehand, a user's backbone shows it nothing but JAX's primitives.
+    """
+    one_person = [jax.ShapeDtypeStruct((1, *array.shape[1:]), array.dtype) for array in inputs]
+    with jax.disable_jit():  # so that each pad is at the top level
+        traced = jax.make_jaxpr(step)(*one_person)
+
+    def evaluate(*arrays: Array) -> list[Array]:
+        program, given = traced.jaxpr, (*traced.consts, *arrays)
+        values = dict(zip((*program.constvars, *program.invars), given, strict=True))
+        for equation in program.eqns:
+            operands = [x.val if isinstance(x, Literal) else values[x] for x in equation.invars]
+            values.update(zip(equation.outvars, _apply(equation, operands), strict=True))
+        return [values[result] for result in program.outvars]
+
+    def for_everyone(*arrays: Array) -> list[Array]:
+        results = jax.vmap(evaluate)(*(array[:, None] for array in arrays))
+        return [result[:, 0] for result in results]
+
+    return for_everyone
+
+
+def _apply(equation: Any, operands: list[Any]) -> list[Any]:
+    primitive = equation.primitive
+    edges = equation.params["padding_config"] if primitive.name == "pad" else ()
+    if edges and all(low >= 0 and high >= 0 and not interior for low, high, interior in edges):
+        return [_pad_by_joining(operands[0], operands[1], edges)]
+    results = primitive.bind(*operands, **primitive.get_bind_params(equation.params))
+    return results if primitive.multiple_results else [results]
+
+
+def _pad_by_joining(array: Array, value: Array, edges: Any) -> Array:
+    """jax2onnx cannot convert a pad while N is open."""
+    for axis, (low, high, _) in enumerate(edges):
+        before, after = (
+            lax.full((*array.shape[:axis], width, *array.shape[axis + 1 :]), value, array.dtype)
+            for width in (low, high)
+        )
+        array = lax.concatenate([part for part in (before, array, after) if part.size], axis)
+    return array

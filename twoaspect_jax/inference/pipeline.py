@@ -27,7 +27,7 @@ class Observed:
     index: int
     time: float | None
     sightings: list[Sighting]
-    logits: np.ndarray | None = None  # [faces, models, 22]
+    logits: np.ndarray | None = None  # [faces, models, outputs]
 
 
 Group = list[Observed]  # the frames whose faces went through the network together
@@ -52,17 +52,16 @@ def with_logits(
         group: Group = []
         crops: list[np.ndarray] = []
         for observed, more in observations:
-            if group and (
-                len(crops) + len(more) > predictor.batch_size or len(group) == MAX_WAITING
-            ):
+            full = len(crops) + len(more) > predictor.batch_size
+            if group and (full or len(group) == MAX_WAITING):
                 groups.append(group)
-                yield _stack(crops)
+                yield stack_faces(crops)
                 group, crops = [], []
             group.append(observed)
             crops += more
         if group:
             groups.append(group)
-            yield _stack(crops)
+            yield stack_faces(crops)
 
     for logits in predictor.stream_logits(batches()):
         group = groups.popleft()
@@ -72,32 +71,32 @@ def with_logits(
         yield group
 
 
-def _stack(crops: list[np.ndarray]) -> np.ndarray:
-    return np.array(crops, np.uint8).reshape(-1, FACE_SIZE, FACE_SIZE, 3)
+def stack_faces(crops: Iterable[np.ndarray]) -> np.ndarray:
+    return np.fromiter(crops, np.dtype((np.uint8, (FACE_SIZE, FACE_SIZE, 3))))
 
 
 class FaceSmoother:
-    """Smooths logits in place, with a state for each face."""
+    """Smooths logits in place and forward only, with a state for each face."""
 
     def __init__(self, predictor: Predictor):
         self._predictor = predictor
         self._states: dict[int, np.ndarray] = {}
 
     def go_on(self, group: Group) -> None:
-        """Forward only, from where the last group ended."""
-        for face, rows, timeline in _by_face(group):
-            smoothed = self._predictor.smooth_one_way(
-                np.stack(rows), *timeline, self._states.get(face)
-            )
+        """From where the last group ended."""
+        for face, rows, gaps, starts in _by_face(group):
+            state = self._states.get(face)
+            smoothed = self._predictor.smooth_one_way(np.stack(rows), gaps, starts, state)
             self._states[face] = smoothed[-1]
             _write_back(rows, smoothed)
 
-    def whole(self, group: Group) -> None:
-        for _, rows, timeline in _by_face(group):
-            _write_back(rows, self._predictor.smooth(np.stack(rows), *timeline))
+
+def smooth_whole_video(predictor: Predictor, video: Group) -> None:
+    for _, rows, gaps, starts in _by_face(video):
+        _write_back(rows, predictor.smooth(np.stack(rows), gaps, starts))
 
 
-def _by_face(group: Group) -> Iterator[tuple[int, list[np.ndarray], tuple[np.ndarray, np.ndarray]]]:
+def _by_face(group: Group) -> Iterator[tuple[int, list[np.ndarray], np.ndarray, np.ndarray]]:
     """Each face's rows of logits, as views, with their gaps and starts."""
     rows, gaps = defaultdict(list), defaultdict(list)
     for observed in group:
@@ -107,7 +106,7 @@ def _by_face(group: Group) -> Iterator[tuple[int, list[np.ndarray], tuple[np.nda
             gaps[sighting.face].append(sighting.gap)
     for face in rows:
         elapsed = np.array(gaps[face], np.float32)  # None becomes NaN
-        yield face, rows[face], (np.nan_to_num(elapsed), np.isnan(elapsed))
+        yield face, rows[face], np.nan_to_num(elapsed), np.isnan(elapsed)
 
 
 def _write_back(rows: list[np.ndarray], smoothed: np.ndarray) -> None:
@@ -117,12 +116,14 @@ def _write_back(rows: list[np.ndarray], smoothed: np.ndarray) -> None:
 
 def to_frame(predictor: Predictor, observed: Observed) -> Frame:
     assert observed.logits is not None
-    limits = predictor.au_limits()
-    pairs = zip(observed.sightings, predictor.outputs(observed.logits), strict=True)
-    faces = [Face.from_outputs(seen.face, seen.box, outputs, limits) for seen, outputs in pairs]
-    return Frame(
-        observed.source, observed.index, observed.time, tuple(sorted(faces, key=lambda f: f.id))
-    )
+    faces = [
+        Face.from_outputs(seen.face, seen.box, outputs, predictor.thresholds, predictor.label_set)
+        for seen, outputs in zip(
+            observed.sightings, predictor.outputs(observed.logits), strict=True
+        )
+    ]
+    faces.sort(key=lambda face: face.id)
+    return Frame(observed.source, observed.index, observed.time, tuple(faces))
 
 
 def predict_photos(
@@ -145,9 +146,13 @@ def predict_video(
     observations = (observe(picture, detect, tracker) for picture in pictures)
     opening = list(islice(observations, 2))
     groups = with_logits(predictor, chain(opening, observations))
-    smoother, smooth = FaceSmoother(predictor), FaceSmoother.go_on
-    if len(opening) < 2 or (two_way and predictor.two_way):  # a lone frame is left as it is
-        groups, smooth = iter([list(chain.from_iterable(groups))]), FaceSmoother.whole
+    lone_frame = len(opening) < 2  # which whole-video smoothing leaves as it is
+    if lone_frame or (two_way and predictor.two_way):
+        video = list(chain.from_iterable(groups))
+        smooth_whole_video(predictor, video)
+        yield from (to_frame(predictor, observed) for observed in video)
+        return
+    smoother = FaceSmoother(predictor)
     for group in groups:
-        smooth(smoother, group)
+        smoother.go_on(group)
         yield from (to_frame(predictor, observed) for observed in group)

@@ -1,21 +1,16 @@
 """What a model says about a frame, and the CSV file that holds it."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from twoaspect_jax.labels import AU, AUS, EXPRESSION, EXPRESSIONS, OUTPUT_NAMES, VA
-from twoaspect_jax.outputs import Kind
+from twoaspect_jax.labels import FACE_COLUMNS, LabelSet
+from twoaspect_jax.outputs import Kind, begins_with_line
 from twoaspect_jax.spreadsheets import write_row
-
-COLUMNS = (
-    *("source", "frame", "time", "face", "x", "y", "width", "height"),
-    *(*OUTPUT_NAMES[VA], "expression", *OUTPUT_NAMES[EXPRESSION], *OUTPUT_NAMES[AU]),
-)
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,70 +32,85 @@ class Face:
         id: int,
         box: tuple[float, float, float, float],
         outputs: np.ndarray,
-        limits: np.ndarray,
+        thresholds: np.ndarray,
+        label_set: LabelSet,
     ) -> "Face":
-        def known(names: tuple[str, ...], task: slice) -> dict[str, float]:
-            pairs = zip(names, outputs[task].tolist(), strict=True)
+        def known(task: str) -> dict[str, float]:
+            values = outputs[label_set.output_slices[task]].tolist()
+            pairs = zip(label_set.names_of(task), values, strict=True)
             return {name: value for name, value in pairs if not math.isnan(value)}
 
-        va, aus = known(OUTPUT_NAMES[VA], VA), known(AUS, AU)
-        expressions = known(EXPRESSIONS, EXPRESSION)
-        expression = max(expressions, key=expressions.__getitem__, default=None)
-        active = tuple(au for au, on in zip(AUS, outputs[AU] > limits, strict=True) if on)
+        va, expressions, aus = known("va"), known("expression"), known("au")
+        threshold_of = dict(zip(label_set.action_units, thresholds.tolist(), strict=True))
         return cls(
-            id, box, va.get("valence"), va.get("arousal"), expression, expressions, aus, active
+            id,
+            box,
+            valence=va.get("valence"),
+            arousal=va.get("arousal"),
+            expression=max(expressions, key=lambda name: expressions[name], default=None),
+            expressions=expressions,
+            aus=aus,
+            active_aus=tuple(au for au in aus if aus[au] > threshold_of[au]),
         )
 
-    def outputs(self) -> list[float | None]:
-        """All 22, in the CSV file's order."""
-        return [
-            self.valence,
-            self.arousal,
-            *map(self.expressions.get, EXPRESSIONS),
-            *map(self.aus.get, AUS),
-        ]
+    def outputs(self, label_set: LabelSet) -> list[float | None]:
+        """In the order of the label set's output_names."""
+        va = [self.valence, self.arousal] if label_set.valence_arousal else []
+        expressions = map(self.expressions.get, label_set.expressions)
+        return [*va, *expressions, *map(self.aus.get, label_set.action_units)]
 
 
 @dataclass(frozen=True, slots=True)
 class Frame:
+    """A picture's faces, in the order of their ids."""
+
     source: str  # the file; empty for an array
     index: int
     time: float | None  # seconds from the video's start; None for a photo or a crop
     faces: tuple[Face, ...]
 
 
-def csv_rows(frame: Frame) -> Iterator[list[object]]:
+def csv_columns(label_set: LabelSet) -> list[str]:
+    return [*FACE_COLUMNS, *_with_expression(label_set.output_names, "expression", label_set)]
+
+
+def csv_rows(frame: Frame, label_set: LabelSet) -> Iterator[list[object]]:
     """One for each face, or one with empty predictions for a frame that has none."""
     start: list[object] = [frame.source, frame.index, _decimal(frame.time)]
     for face in frame.faces:
-        valence, arousal, *probabilities = map(_decimal, face.outputs())
-        box = (f"{side:.1f}" for side in face.box)
-        yield [*start, face.id, *box, valence, arousal, face.expression or "", *probabilities]
+        box = [f"{side:.1f}" for side in face.box]
+        outputs = map(_decimal, face.outputs(label_set))
+        yield [*start, face.id, *box, *_with_expression(outputs, face.expression or "", label_set)]
     if not frame.faces:
-        yield start + [""] * (len(COLUMNS) - len(start))
+        yield start + [""] * (len(csv_columns(label_set)) - len(start))
+
+
+def _with_expression(outputs: Iterable[str], expression: str, label_set: LabelSet) -> list[str]:
+    """The most probable expression stands before the probabilities."""
+    fields = list(outputs)
+    if label_set.expressions:
+        fields.insert(label_set.output_slices["expression"].start, expression)
+    return fields
 
 
 @contextmanager
-def csv_file(path: Path) -> Iterator[Callable[[Frame], None]]:
+def csv_file(label_set: LabelSet, path: Path) -> Iterator[Callable[[Frame], None]]:
     """Rows reach the file as they are written, so that even a kill keeps those already made."""
 
     def add(frame: Frame) -> None:
-        for row in csv_rows(frame):
+        for row in csv_rows(frame, label_set):
             write_row(file, row)
 
     with path.open("a", 1, encoding="utf-8", errors="backslashreplace", newline="") as file:
-        write_row(file, COLUMNS)
+        write_row(file, csv_columns(label_set))
         yield add
+
+
+def table_kind(label_set: LabelSet) -> Kind:
+    """By its whole header: a table to which a user has added columns holds their work too."""
+    header = ",".join(csv_columns(label_set))
+    return Kind("a table of these labels' predictions", lambda path: begins_with_line(path, header))
 
 
 def _decimal(number: float | None) -> str:
     return "" if number is None else f"{number:.6f}"
-
-
-def _has_our_header(path: Path) -> bool:
-    """One to which a user has added columns holds their work too."""
-    with path.open(encoding="utf-8-sig", errors="replace") as file:
-        return file.readline(1000).strip() == ",".join(COLUMNS)
-
-
-TABLE = Kind("a table of predictions", _has_our_header)

@@ -1,48 +1,79 @@
 """Predictions for the rows of an annotation file or a test list."""
 
-from typing import Protocol
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Protocol
 
 import numpy as np
-from tqdm import tqdm
 
-from twoaspect_jax.data.folder import Split
+from twoaspect_jax.data.annotations import Rows
 from twoaspect_jax.data.timeline import Timeline, frame_gaps, video_starts
 from twoaspect_jax.inference.predictor import Predictor
-from twoaspect_jax.labels import OUTPUTS
+from twoaspect_jax.labels import LabelSet
 from twoaspect_jax.prefetch import prefetch
-from twoaspect_jax.scoring.thresholds import decide
+from twoaspect_jax.progress import progress_bar
+from twoaspect_jax.scoring.metrics import full_score
+from twoaspect_jax.scoring.thresholds import decide, translate
 
 
 class FaceSource(Protocol):
+    @property
+    def rows(self) -> Rows: ...
+
     def faces(self, chosen: np.ndarray) -> np.ndarray: ...
 
 
-def frame_logits(
-    predictor: Predictor, source: FaceSource, chosen: np.ndarray, show_progress: bool = True
+@dataclass(frozen=True)
+class RowResults:
+    """What a model says of each row, in the file's order, repeats included. NaN is untrained."""
+
+    rows: Rows
+    label_set: LabelSet  # the model's, which need not be the rows'
+    outputs: np.ndarray  # [rows, outputs]
+    unsmoothed: np.ndarray
+    thresholds: np.ndarray  # [rows, AUs]
+
+    @property
+    def predictions(self) -> np.ndarray:
+        """[rows, labels]: valence, arousal, the expression's index, and each AU as 0 or 1."""
+        return decide(self.outputs, self.thresholds, self.label_set)
+
+    def scores(self) -> dict[str, Any]:
+        rows = self.rows
+        predictions = translate(self.predictions, self.label_set, rows.label_set)
+        return full_score(rows.labels, predictions, rows.videos, rows.label_set)
+
+
+def predict_rows(
+    predictor: Predictor,
+    split: FaceSource,
+    distribute: Callable[..., np.ndarray] = operator.call,
+    show_progress: bool = True,
+) -> RowResults:
+    """Each distinct image is predicted once, by `distribute(work, indices)`."""
+    timeline = Timeline.of(split.rows)
+    logits = distribute(partial(_logits, predictor, split, show_progress), timeline.source)
+    gaps, starts = frame_gaps(timeline.rows.frames), video_starts(timeline.rows)
+    return RowResults(
+        split.rows,
+        predictor.label_set,
+        outputs=predictor.outputs(predictor.smooth(logits, gaps, starts))[timeline.index],
+        unsmoothed=predictor.outputs(logits)[timeline.index],
+        thresholds=predictor.thresholds_for(split.rows.videos),
+    )
+
+
+def _logits(
+    predictor: Predictor, split: FaceSource, show_progress: bool, chosen: np.ndarray
 ) -> np.ndarray:
-    size = predictor.batch_size
-    parts = (chosen[first : first + size] for first in range(0, len(chosen), size))
-    faces = prefetch(source.faces, parts)
-    logits = np.empty((len(chosen), len(predictor.models), OUTPUTS), np.float32)
-    with tqdm(
-        desc="Predicting", total=len(chosen), unit=" frames", leave=False, disable=not show_progress
-    ) as bar:
-        for index, batch in enumerate(predictor.stream_logits(faces)):
-            logits[index * size : index * size + len(batch)] = batch
+    size, logits = predictor.batch_size, predictor.empty_logits(len(chosen))
+    firsts = range(0, len(chosen), size)
+    faces = prefetch(split.faces, (chosen[first : first + size] for first in firsts))
+    options: Any = {"total": len(chosen), "leave": False, "disable": not show_progress}
+    with progress_bar("Predicting", "frames", **options) as bar:
+        for first, batch in zip(firsts, predictor.stream_logits(faces), strict=True):
+            logits[first : first + size] = batch
             bar.update(len(batch))
     return logits
-
-
-def row_outputs(predictor: Predictor, timeline: Timeline, logits: np.ndarray) -> np.ndarray:
-    """Smooths the timeline's logits, and gives outputs in the file's order, repeats included."""
-    smoothed = predictor.smooth(
-        logits, frame_gaps(timeline.rows.frames), video_starts(timeline.rows)
-    )
-    return predictor.outputs(smoothed)[timeline.index]
-
-
-def predict_rows(predictor: Predictor, split: Split) -> np.ndarray:
-    """[rows, 15]: valence, arousal, the expression's id, each AU as 0 or 1; NaN if untrained."""
-    timeline = Timeline.of(split.rows)
-    outputs = row_outputs(predictor, timeline, frame_logits(predictor, split, timeline.source))
-    return decide(outputs, predictor.au_limits(split.rows.videos))

@@ -90,5 +90,5 @@ def _cost(before: _Track, now: _Track) -> float:
     move = math.dist((x0 + w0 / 2, y0 + h0 / 2, h0), (x1 + w1 / 2, y1 + h1 / 2, h1))
     change = np.linalg.norm(before.look - now.look, axis=1).min()
     allowed = np.interp(now.clock - before.clock, (1, MAX_ABSENCE), MAX_CHANGE)
-    shares = move / (MAX_MOVE * max(h0, h1, 1)), change / allowed
-    return float(sum(shares)) if max(shares) < 1 else math.inf
+    costs = move / (MAX_MOVE * max(h0, h1, 1)), change / allowed
+    return float(sum(costs)) if max(costs) < 1 else math.inf

@@ -1,20 +1,23 @@
-"""From region vectors to one feature for each task: [frames, 12 or 1, D]."""
-
-import math
+"""From region vectors to each task's features: [frames, 1, D], or [frames, AUs, D]."""
 
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax import Array
 
-from twoaspect_jax.labels import AUS
-from twoaspect_jax.model.layers import Attention, Init, LayerNorm, Linear, Mode, gelu, weight
+from twoaspect_jax.labels import LabelSet
+from twoaspect_jax.model.kernels import gelu
+from twoaspect_jax.model.layers import attention, layer_norm, linear, linear_per_token
 from twoaspect_jax.model.spec import ModelSpec
 
 TaskFeatures = dict[str, Array]
 
-QUERIES = {"va": 1, "expression": 1, "au": len(AUS)}
 POSITION_DROPOUT, BLOCK_DROPOUT = 0.3, 0.1
+
+
+def feature_counts(label_set: LabelSet) -> dict[str, int]:
+    """Each AU has a feature of its own; each other task has one."""
+    return {task: len(label_set.action_units) if task == "au" else 1 for task in label_set.tasks}
 
 
 def positions(count: int, width: int) -> np.ndarray:
@@ -25,61 +28,71 @@ def positions(count: int, width: int) -> np.ndarray:
 
 
 class EncoderBlock(nnx.Module):
-    def __init__(self, spec: ModelSpec, init: Init):
+    def __init__(self, spec: ModelSpec, *, rngs: nnx.Rngs):
         width = spec.region_width
-        self.attention = Attention(width, width, spec.heads, init, BLOCK_DROPOUT)
-        self.expand = Linear(width, spec.feedforward, init)
-        self.shrink = Linear(spec.feedforward, width, init)
-        self.norm1, self.norm2 = LayerNorm(width), LayerNorm(width)
+        self.attention = attention(spec.heads, width, dropout=BLOCK_DROPOUT, rngs=rngs)
+        self.norm1 = layer_norm(width, rngs=rngs)
+        self.expand = linear(width, spec.feedforward, rngs=rngs)
+        self.shrink = linear(spec.feedforward, width, rngs=rngs)
+        self.norm2 = layer_norm(width, rngs=rngs)
+        self.dropout = nnx.Dropout(BLOCK_DROPOUT, rngs=rngs)
 
-    def __call__(self, x: Array, mode: Mode) -> Array:
-        x = self.norm1(x + mode.drop(self.attention(x, x, mode), BLOCK_DROPOUT))
-        hidden = mode.drop(gelu(self.expand(x)), BLOCK_DROPOUT)
-        return self.norm2(x + mode.drop(self.shrink(hidden), BLOCK_DROPOUT))
+    def __call__(self, x: Array) -> Array:
+        x = self.norm1(x + self.dropout(self.attention(x)))
+        hidden = self.dropout(gelu(self.expand(x)))
+        return self.norm2(x + self.dropout(self.shrink(hidden)))
 
 
 class Perspectives(nnx.Module):
     """Transformer blocks with separate weights that all read the same sequence of regions."""
 
-    def __init__(self, spec: ModelSpec, init: Init):
+    def __init__(self, spec: ModelSpec, *, rngs: nnx.Rngs):
         count = 2 if spec.interaction == "double" else 1
-        self.blocks = nnx.List([EncoderBlock(spec, init) for _ in range(count)])
+        self.blocks = nnx.List([EncoderBlock(spec, rngs=rngs) for _ in range(count)])
+        self.dropout = nnx.Dropout(POSITION_DROPOUT, rngs=rngs)
 
-    def __call__(self, regions: Array, mode: Mode) -> Array:
+    def __call__(self, regions: Array) -> Array:
         """[frames, U, D] to [frames, blocks, U, D]."""
-        tokens = mode.drop(regions + positions(*regions.shape[1:]), POSITION_DROPOUT)
-        return jnp.stack([block(tokens, mode) for block in self.blocks], axis=1)
+        tokens = self.dropout(regions + positions(*regions.shape[1:]))
+        return jnp.stack([block(tokens) for block in self.blocks], axis=1)
 
 
 class TaskQuery(nnx.Module):
-    def __init__(self, count: int, spec: ModelSpec, init: Init):
+    def __init__(self, count: int, spec: ModelSpec, *, rngs: nnx.Rngs):
         width = spec.region_width
-        self.queries = nnx.Param(init((count, width), math.sqrt(3)))  # unit variance
-        self.attention = Attention(width, spec.heads * width, spec.heads, init)
-        self.norm = LayerNorm(width)
+        self.queries = nnx.Param(rngs.params.normal((count, width)))
+        self.attention = attention(spec.heads, width, spec.heads * width, rngs=rngs)
+        self.norm = layer_norm(width, rngs=rngs)
 
     def __call__(self, tokens: Array) -> Array:
-        return self.norm(self.attention(self.queries[...][None], tokens))
+        queries = jnp.broadcast_to(self.queries[...], (tokens.shape[0], *self.queries.shape))
+        return self.norm(self.attention(queries, tokens))
 
 
 class QueryFusion(nnx.Module):
     """The paper's fusion: each task's queries attend over the tokens of every perspective."""
 
-    def __init__(self, spec: ModelSpec, init: Init):
-        self.tasks = nnx.Dict({task: TaskQuery(n, spec, init) for task, n in QUERIES.items()})
+    def __init__(self, spec: ModelSpec, *, rngs: nnx.Rngs):
+        counts = feature_counts(spec.label_set).items()
+        self.tasks = nnx.Dict({task: TaskQuery(n, spec, rngs=rngs) for task, n in counts})
 
     def __call__(self, regions: Array, perspectives: Array) -> TaskFeatures:
-        tokens = perspectives.reshape(regions.shape[0], -1, regions.shape[-1])
-        return {task: self.tasks[task](tokens) for task in QUERIES}
+        frames, _, width = regions.shape
+        tokens = perspectives.reshape(frames, -1, width)
+        return {task: query(tokens) for task, query in self.tasks.items()}
 
 
 class SMMFusion(nnx.Module):
     """SMM-EmotionNet's: an AU is a token, and the other tasks share a mean over regions."""
 
-    def __init__(self, spec: ModelSpec, init: Init):
-        width = spec.region_width
-        self.kernel = weight(init, (spec.regions, width, width), width)
+    def __init__(self, spec: ModelSpec, *, rngs: nnx.Rngs):
+        self.project = linear_per_token(spec.regions, spec.region_width, use_bias=False, rngs=rngs)
+        self.tasks = spec.label_set.tasks
+        self.au_tokens = spec.au_tokens or tuple(range(len(spec.label_set.action_units)))
 
     def __call__(self, regions: Array, perspectives: Array) -> TaskFeatures:
-        shared = jnp.einsum("nud,ude->nue", regions, self.kernel[...]).mean(axis=1, keepdims=True)
-        return {"va": shared, "expression": shared, "au": perspectives[:, 0, : len(AUS)]}
+        shared = self.project(regions).mean(axis=1, keepdims=True)
+        features = dict.fromkeys(self.tasks, shared)
+        if self.au_tokens:
+            features["au"] = jnp.stack([perspectives[:, 0, u] for u in self.au_tokens], axis=1)
+        return features

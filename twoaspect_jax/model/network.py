@@ -1,93 +1,122 @@
-"""The Two-Aspect model. Every variant is a setting of this one class.
+"""The Two-Aspect model. Every variant is a setting of this one class."""
 
-images -> backbone -> regions -> perspectives -> task features -> classifiers | smoothing
-          each frame alone, no state                                          | along time
-"""
-
-from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
+from jax.typing import DTypeLike
 
-from twoaspect_jax.labels import AUS, EXPRESSIONS, OUTPUTS
+from twoaspect_jax.errors import UserError
+from twoaspect_jax.labels import LabelSet
 from twoaspect_jax.model import smoothing
-from twoaspect_jax.model.backbones import build_backbone
-from twoaspect_jax.model.interaction import (
-    QUERIES,
-    Perspectives,
-    QueryFusion,
-    SMMFusion,
-    TaskFeatures,
-)
-from twoaspect_jax.model.layers import EVALUATION, Init, Linear, Mode, blank_init, constant, weight
-from twoaspect_jax.model.precision import products_in
+from twoaspect_jax.model.backbones import find_backbone
+from twoaspect_jax.model.interaction import Perspectives, QueryFusion, SMMFusion, TaskFeatures
+from twoaspect_jax.model.layers import linear, pytorch_init
+from twoaspect_jax.model.precision import products_in, set_dtype
 from twoaspect_jax.model.regions import RegionAttention, RegionEncoders
-from twoaspect_jax.model.spec import BACKBONES, ModelSpec
+from twoaspect_jax.model.spec import ModelSpec
 
-Weights = dict[str, Any]  # arrays by path, such as "classifiers/va/kernel"
+Stages = dict[str, Any]  # docs/extending.md lists them
+
+
+def stage_names(spec: ModelSpec) -> list[str]:
+    regions = ["attention", "regions", "perspectives"] if spec.interaction != "none" else []
+    return ["feature_map", "pooled", *regions, "features", "logits"]
+
+
+class AUClassifier(nnx.Module):
+    """A linear layer in which AU i reads feature i alone."""
+
+    def __init__(self, width: int, aus: int, *, rngs: nnx.Rngs):
+        self.kernel = nnx.Param(pytorch_init(width)(rngs.params(), (aus, width)))
+        self.bias = nnx.Param(pytorch_init(width)(rngs.params(), (aus,)))
+
+    def __call__(self, features: Array) -> Array:
+        return (features * self.kernel[...]).sum(axis=-1) + self.bias[...]
 
 
 class Classifiers(nnx.Module):
-    def __init__(self, width: int, init: Init):
-        self.va = Linear(width, 2, init)
-        self.expression = Linear(width, len(EXPRESSIONS), init)
-        self.au_kernel = weight(init, (len(AUS), width), width)  # AU i reads feature i alone
-        self.au_bias = weight(init, (len(AUS),), width)
+    def __init__(self, width: int, label_set: LabelSet, *, rngs: nnx.Rngs):
+        self.tasks = label_set.tasks
+        for task in self.tasks:
+            layer = AUClassifier if task == "au" else linear
+            setattr(self, task, layer(width, len(label_set.names_of(task)), rngs=rngs))
 
     @products_in(jnp.float32)
     def __call__(self, features: TaskFeatures) -> Array:
-        """Gives [frames, 22] logits; valence and arousal are unclipped."""
-        va, expression = (
-            self.va(features["va"][:, 0]),
-            self.expression(features["expression"][:, 0]),
-        )
-        au = (features["au"] * self.au_kernel[...]).sum(axis=-1) + self.au_bias[...]
-        return jnp.concatenate([va, expression, au], axis=-1)
+        """Gives [frames, outputs] logits; valence and arousal are unclipped."""
+        logits = [
+            getattr(self, task)(features[task] if task == "au" else features[task][:, 0])
+            for task in self.tasks
+        ]
+        return jnp.concatenate(logits, axis=-1)
 
 
 class TwoAspect(nnx.Module):
-    def __init__(self, spec: ModelSpec, init: Init = blank_init):
-        self.spec = spec
-        self.backbone = build_backbone(spec, init)
-        width = channels = BACKBONES[spec.backbone].channels
+    """images -> backbone -> regions -> perspectives -> task features -> logits | smoothing
+
+    Calling it runs all up to the logits, which sees each frame alone and has no state. `smooth`
+    runs along time. As with any NNX module, train() and eval() switch batch norm and dropout.
+    """
+
+    def __init__(self, spec: ModelSpec, *, rngs: nnx.Rngs):
+        entry, label_set = find_backbone(spec.backbone), spec.label_set
+        self.spec, self.channels = spec, entry.channels
+        self.backbone: Any = entry.create(spec, rngs)
+        self.activations: DTypeLike = jnp.float32
+
+        width = entry.channels
         if spec.interaction != "none":
             width = spec.region_width
-            self.attention = RegionAttention(channels, spec.regions, init)
-            self.encoders = RegionEncoders(channels, spec.regions, width, init)
-            self.perspectives = Perspectives(spec, init)
-            self.fusion = (SMMFusion if spec.interaction == "smm" else QueryFusion)(spec, init)
-        self.classifiers = Classifiers(width, init)
+            self.attention = RegionAttention(entry.channels, spec.regions, rngs=rngs)
+            self.encoders = RegionEncoders(entry.channels, spec.regions, width, rngs=rngs)
+            self.perspectives = Perspectives(spec, rngs=rngs)
+            fusion = SMMFusion if spec.interaction == "smm" else QueryFusion
+            self.fusion = fusion(spec, rngs=rngs)
+        self.classifiers = Classifiers(width, label_set, rngs=rngs)
 
         memory = smoothing.TimeMemory if spec.time_aware else smoothing.RowMemory
-        self.forward_memory = memory() if spec.smoothing != "none" else None
-        self.backward_memory = memory() if spec.smoothing == "bts" else None
-        opens = spec.initial_state and spec.smoothing != "none"
-        self.initial_state = nnx.Dict({task: constant(width, 1) for task in QUERIES if opens})
+        self.forward_memory = memory(label_set) if spec.smoothing != "none" else None
+        self.backward_memory = memory(label_set) if spec.smoothing == "bts" else None
+        opened = label_set.tasks if spec.initial_state and spec.smoothing != "none" else ()
+        self.initial_state = nnx.Dict({task: nnx.Param(jnp.ones(width)) for task in opened})
 
-    def __call__(self, images: Array, mode: Mode = EVALUATION) -> dict[str, Any]:
+    def set_precision(self, dtype: DTypeLike) -> None:
+        """Of the activations up to the regions' pooling. All that follows is float32."""
+        self.activations = dtype
+        set_dtype(self.backbone, dtype)
+        if self.spec.interaction != "none":
+            set_dtype(self.attention, dtype)
+            set_dtype(self.encoders, dtype)
+
+    def __call__(self, images: Array) -> Stages:
         """Preprocessed images to unsmoothed "logits", with the stages on the way by name."""
-        with products_in(images.dtype):
-            return self.head(self.backbone(images, mode), mode)
+        with products_in(self.activations):
+            feature_map = self.backbone(images.astype(self.activations))
+        shape = feature_map.shape
+        if len(shape) != 4 or shape[-1] != self.channels:
+            raise UserError(
+                f"The backbone {self.spec.backbone} gives the shape {list(shape)}; it must be "
+                f"[frames, rows, columns, {self.channels}], as its entry's `channels` says."
+            )
+        return self.head(feature_map.astype(self.activations))
 
-    def head(self, feature_map: Array, mode: Mode = EVALUATION) -> dict[str, Any]:
+    def head(self, feature_map: Array) -> Stages:
+        pooled = feature_map.mean(axis=(1, 2), dtype=jnp.float32)
+        stages: Stages = {"feature_map": feature_map, "pooled": pooled}
         if self.spec.interaction == "none":
-            pooled = feature_map.mean(axis=(1, 2), dtype=jnp.float32)[:, None]
-            return {"logits": self.classifiers(dict.fromkeys(QUERIES, pooled))}
-        with products_in(feature_map.dtype):
-            attention = self.attention(feature_map, mode)
-            regions = self.encoders(feature_map, attention, mode)
-        with products_in(jnp.float32):
-            perspectives = self.perspectives(regions, mode)
-            features = self.fusion(regions, perspectives)
-        return {
-            "attention": attention,
-            "regions": regions,
-            "perspectives": perspectives,
-            "features": features,
-            "logits": self.classifiers(features),
-        }
+            features = dict.fromkeys(self.spec.label_set.tasks, pooled[:, None])
+        else:
+            with products_in(self.activations):
+                attention = self.attention(feature_map)
+                regions = self.encoders(feature_map, attention)
+            with products_in(jnp.float32):
+                perspectives = self.perspectives(regions)
+                features = self.fusion(regions, perspectives)
+            stages |= {"attention": attention, "regions": regions, "perspectives": perspectives}
+        return stages | {"features": features, "logits": self.classifiers(features)}
 
     def recurrence(
         self, logits: Array, gaps: Array, starts: Array, opens: Array, backward: bool = False
@@ -98,15 +127,15 @@ class TwoAspect(nnx.Module):
             return logits, jnp.zeros_like(logits)
         before = logits
         if len(self.initial_state) and not backward:
-            features = {task: self.initial_state[task][...][None, None] for task in QUERIES}
+            features = {task: state[...][None, None] for task, state in self.initial_state.items()}
             before = jnp.where(opens[:, None], self.classifiers(features), logits)
         return smoothing.recurrence(logits, gaps, starts, memory, before)
 
     def smooth_one_way(
-        self, logits: Array, gaps: Array, starts: Array, state: Array, backward: bool = False
+        self, logits: Array, gaps: Array, starts: Array, opens: Array, state: Array, backward: bool
     ) -> Array:
-        """One pass over videos in the order given. Its last row is the state that continues it."""
-        return smoothing.scan(state, *self.recurrence(logits, gaps, starts, starts, backward))
+        """One pass in the order given. Its last row is the `state` that continues it."""
+        return smoothing.scan(state, *self.recurrence(logits, gaps, starts, opens, backward))
 
     def smooth(
         self, logits: Array, gaps: Array, starts: Array, opens: Array | None = None
@@ -117,32 +146,5 @@ class TwoAspect(nnx.Module):
         open the others too, the network would learn to outshout it, and overshoot on long videos.
         """
         opens = starts if opens is None else opens
-
-        def one_way(logits: Array, gaps: Array, starts: Array, backward: bool) -> Array:
-            rows = self.recurrence(logits, gaps, starts, opens, backward)
-            return smoothing.scan(jnp.zeros(OUTPUTS), *rows)
-
-        forward = one_way(logits, gaps, starts, False)
-        if self.backward_memory is None:
-            return forward
-        backward = one_way(logits[::-1], *smoothing.reversed_timeline(gaps, starts), True)
-        return (forward + backward[::-1]) / 2
-
-
-def variables(
-    module: nnx.Module, kind: type[nnx.Variable] = nnx.Variable
-) -> dict[str, nnx.Variable]:
-    found = ((path, node) for path, node in nnx.iter_graph(module) if isinstance(node, kind))
-    return {"/".join(map(str, path)): variable for path, variable in found}
-
-
-def weights_of(module: nnx.Module, kind: type[nnx.Variable] = nnx.Variable) -> Weights:
-    return {name: variable.get_value() for name, variable in variables(module, kind).items()}
-
-
-def assemble(spec: ModelSpec, weights: Mapping[str, Any]) -> TwoAspect:
-    """The model that holds these weights. They may be tracers, so this works inside jax.jit."""
-    model = TwoAspect(spec)
-    for name, variable in variables(model).items():
-        variable.set_value(weights[name])
-    return model
+        one_way = partial(self.smooth_one_way, opens=opens, state=jnp.zeros(logits.shape[-1]))
+        return smoothing.smooth_clips(one_way, logits, gaps, starts, self.spec.smoothing == "bts")

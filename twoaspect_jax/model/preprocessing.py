@@ -8,9 +8,9 @@ from twoaspect_jax.model.precision import products_in
 from twoaspect_jax.model.spec import ModelSpec
 
 
-def to_planes(faces: Array) -> Array:
-    """uint8 [frames, rows, columns, 3] to float32 [3, frames, rows, columns] in [0, 1]."""
-    return jnp.moveaxis(faces, -1, 0).astype(jnp.float32) / 255
+def to_unit_range(faces: Array) -> Array:
+    """From uint8 to float32 in [0, 1]."""
+    return jnp.asarray(faces, jnp.float32) / 255
 
 
 def resize_matrix(source: int, target: int) -> Array:
@@ -18,15 +18,16 @@ def resize_matrix(source: int, target: int) -> Array:
     return jax.image.resize(jnp.eye(source), (target, source), "bilinear")
 
 
-def resample(planes: Array, rows: Array, columns: Array, spec: ModelSpec) -> Array:
-    """Normalises, then applies [size, 112] matrices: one pair for all frames, or one for each."""
-    mean, std = (jnp.array(value).reshape(3, 1, 1, 1) for value in (spec.mean, spec.std))
-    planes = (planes - mean) / std
+def resample(planes: Array, rows: Array, columns: Array) -> Array:
+    """From [3, frames, rows, columns] to images, by one pair of matrices or one for each frame."""
     with products_in(jnp.float32):  # half precision would round away the pixels' low bits
         return jnp.moveaxis(rows @ (planes @ columns.swapaxes(-1, -2)), 0, -1)
 
 
-def preprocess(faces: Array, spec: ModelSpec) -> Array:
-    """uint8 [frames, 112, 112, 3] to float32 [frames, size, size, 3]."""
-    matrix = resize_matrix(faces.shape[1], spec.image_size)
-    return resample(to_planes(faces), matrix, matrix, spec)
+def preprocess(images: Array, spec: ModelSpec) -> Array:
+    """RGB in [0, 1] of any size to normalised [frames, size, size, 3]."""
+    images = (images - jnp.array(spec.mean)) / jnp.array(spec.std)
+    if images.shape[1:3] == (spec.image_size, spec.image_size):
+        return images
+    rows, columns = (resize_matrix(side, spec.image_size) for side in images.shape[1:3])
+    return resample(jnp.moveaxis(images, -1, 0), rows, columns)

@@ -1,5 +1,6 @@
 """The report's plots. Each gives a figure, or None where the run has nothing to show."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
@@ -9,7 +10,7 @@ from matplotlib.figure import Figure
 from sklearn.manifold import TSNE
 
 from twoaspect_jax.data.timeline import time_order
-from twoaspect_jax.labels import AU, AUS, EXPRESSION, EXPRESSIONS, LABEL_AU, LABEL_EXPRESSION
+from twoaspect_jax.inference.rows import RowResults
 from twoaspect_jax.reports.runs import RunStudy
 from twoaspect_jax.reports.style import BLUE, INK, ORANGE
 
@@ -24,102 +25,115 @@ def curves(runs: Sequence[RunStudy]) -> Figure:
         for run in runs:
             points = [(r["epoch"], r[key]) for r in run.metrics if r["split"] == split]
             marker = "o" if len(points) < 30 else ""
-            lines += axes.plot(
-                *np.array(points, float).reshape(-1, 2).T, marker=marker, markersize=3
-            )
+            epochs, values = np.array(points, float).reshape(-1, 2).T
+            lines += axes.plot(epochs, values, marker=marker, markersize=3)
         axes.set(title=title, xlabel="Epoch")
     axes.legend(lines, [run.name for run in runs])
     return figure
 
 
 def au_scores(runs: Sequence[RunStudy]) -> Figure | None:
-    scores = np.array([list(run.scores["f1_by_au"].values()) for run in runs], float)
+    by_au = [run.scores["f1_by_au"] for run in runs]
+    aus = list(dict.fromkeys(au for f1s in by_au for au in f1s))
+    scores = np.array([[f1s.get(au) for au in aus] for f1s in by_au], float)
     if np.isnan(scores).all():
         return None
     figure, width = Figure(figsize=(WIDTH, 3)), 0.8 / len(runs)
-    axes, places = figure.subplots(), np.arange(len(AUS))
+    axes, places = figure.subplots(), np.arange(len(aus))
     bars: list[Any] = [
         axes.bar(places - 0.4 + (i + 0.5) * width, row, width) for i, row in enumerate(scores)
     ]
-    axes.set(xticks=places, xticklabels=AUS, ylim=(0, 1), ylabel="F1")
+    axes.set(ylim=(0, 1), ylabel="F1")
+    axes.set_xticks(places, aus, rotation=90 if len("".join(aus)) > 100 else 0)
     figure.legend(bars, [run.name for run in runs], loc="outside lower center", ncols=3)
     return figure
 
 
 def agreement(run: RunStudy) -> Figure | None:
     """The confusion matrix, and valence and arousal against their labels."""
-    if np.isnan(run.outputs[0, : AU.start]).all():
+    results, label_set = run.results, run.results.label_set
+    wanted = "expression", "valence", "arousal"
+    shown = [n for n in wanted if n in label_set.label_names and n not in run.untrained]
+    if not shown:
         return None
-    figure = Figure(figsize=(WIDTH, 3.9))
-    matrix, *scatters = figure.subplots(1, 3)
-    pairs = np.stack([run.rows.labels[:, LABEL_EXPRESSION], run.predictions[:, LABEL_EXPRESSION]])
-    counts = np.zeros((len(EXPRESSIONS), len(EXPRESSIONS)), int)
-    np.add.at(counts, tuple(pairs[:, ~np.isnan(pairs).any(axis=0)].astype(int)), 1)
-    shares = counts / counts.sum(axis=1, keepdims=True).clip(1)
-    matrix.imshow(shares, cmap="Blues", vmin=0, vmax=1)
-    for row, column in zip(*np.nonzero(counts), strict=True):
-        colour = "white" if shares[row, column] > 0.5 else INK
-        matrix.text(
-            column, row, counts[row, column], ha="center", va="center", color=colour, size=7
-        )
-    matrix.set_xticks(range(len(EXPRESSIONS)), EXPRESSIONS, rotation=45, ha="right")
-    matrix.set_yticks(range(len(EXPRESSIONS)), EXPRESSIONS)
-    matrix.set(title="Expressions", xlabel="Predicted", ylabel="Label")
-
-    for task, (axes, name) in enumerate(zip(scatters, ("Valence", "Arousal"), strict=True)):
+    figure = Figure(figsize=(WIDTH, max(3.9, 1 + 0.25 * len(label_set.expressions))))
+    for name, axes in zip(shown, figure.subplots(1, len(shown), squeeze=False)[0], strict=True):
+        column = label_set.label_names.index(name)
+        labels, predictions = results.rows.labels[:, column], results.predictions[:, column]
+        if name == "expression":
+            _confusion_matrix(axes, labels, predictions, label_set.expressions)
+            continue
         axes.plot((-1, 1), (-1, 1), color="#b5bcc4", linewidth=1)
-        opacity = min(0.5, 20 / len(run.rows) ** 0.6)
-        axes.scatter(run.rows.labels[:, task], run.outputs[:, task], 5, BLUE, alpha=opacity, lw=0)
-        axes.set(title=name, xlabel="Label", ylabel="Predicted", aspect="equal")
-    for axes, label in zip(figure.axes, ("expression", "valence", "arousal"), strict=True):
-        axes.set_visible(label not in run.untrained)
+        axes.scatter(labels, predictions, 5, BLUE, alpha=min(0.5, 20 / len(labels) ** 0.6), lw=0)
+        axes.set(title=name.capitalize(), xlabel="Label", ylabel="Predicted", aspect="equal")
     return figure
+
+
+def _confusion_matrix(
+    axes: Any, labels: np.ndarray, predictions: np.ndarray, names: Sequence[str]
+) -> None:
+    known = ~np.isnan(labels)
+    counts = np.zeros((len(names), len(names)), int)
+    np.add.at(counts, (labels[known].astype(int), predictions[known].astype(int)), 1)
+    fractions = counts / counts.sum(axis=1, keepdims=True).clip(1)
+    axes.imshow(fractions, cmap="Blues", vmin=0, vmax=1)
+    for row, column in zip(*np.nonzero(counts), strict=True):
+        colour = "white" if fractions[row, column] > 0.5 else INK
+        axes.text(column, row, counts[row, column], ha="center", va="center", color=colour, size=7)
+    axes.set_xticks(range(len(names)), names, rotation=45, ha="right")
+    axes.set_yticks(range(len(names)), names)
+    axes.set(title="Expressions", xlabel="Predicted", ylabel="Label")
 
 
 def timelines(run: RunStudy) -> Figure:
     """The two videos with the most labels."""
-    labels = run.rows.labels
-    tasks_labelled = (~np.isnan(labels)).sum(axis=1)
-    videos = [
-        video for video, _ in Counter(np.repeat(run.rows.videos, tasks_labelled)).most_common(2)
-    ]
-    trained = ~np.isnan(run.outputs[0])
-    panels = int(trained[: EXPRESSION.start + 1].sum() + trained[AU].any())
-    figure, order = Figure(figsize=(WIDTH, 1 + 1.25 * panels)), time_order(run.rows)
+    results, rows = run.results, run.results.rows
+    label_counts = Counter(np.repeat(rows.videos, (~np.isnan(rows.labels)).sum(axis=1)))
+    order = time_order(rows)
+    videos = {name: order[rows.videos[order] == name] for name, _ in label_counts.most_common(2)}
+    series = {video: _series(results, chosen) for video, chosen in videos.items()}
+
+    panels = max(map(len, series.values()))
+    figure = Figure(figsize=(WIDTH, 1 + 1.25 * panels))
     grid = figure.subplots(panels, len(videos), sharex="col", squeeze=False)
-    for video, column in zip(videos, grid.T, strict=True):
-        rows = order[run.rows.videos[order] == video]
-        mood = int(run.outputs[rows, EXPRESSION].mean(axis=0).argmax())
-        au = int(
-            np.where(trained[AU], np.nan_to_num(labels[rows, LABEL_AU]).std(axis=0), -1).argmax()
-        )
-        expression = labels[rows, LABEL_EXPRESSION]
-        series = {
-            "Valence": (0, labels[rows, 0]),
-            "Arousal": (1, labels[rows, 1]),
-            EXPRESSIONS[mood]: (EXPRESSION.start + mood, 1 - np.sign(abs(expression - mood))),
-            AUS[au]: (AU.start + au, labels[rows, LABEL_AU][:, au]),
-        }
-        series = {name: pair for name, pair in series.items() if trained[pair[0]]}
-        frames = run.rows.frames[rows]
-        for axes, (name, (output, truth)) in zip(column, series.items(), strict=True):
+    for (video, chosen), column in zip(videos.items(), grid.T, strict=True):
+        frames = rows.frames[chosen]
+        for axes, (name, output, truth) in zip(column, series[video], strict=True):
+            alone, smoothed = results.unsmoothed[chosen, output], results.outputs[chosen, output]
             axes.plot(frames, truth, ".", color=INK, markersize=3, label="Label")
-            axes.plot(
-                frames, run.unsmoothed[rows, output], color=ORANGE, lw=0.8, label="Each frame alone"
-            )
-            axes.plot(frames, run.outputs[rows, output], color=BLUE, lw=1.8, label="Smoothed")
-            axes.set(ylabel=name, ylim=(-1.05 if output < 2 else -0.05, 1.05))
+            axes.plot(frames, alone, color=ORANGE, lw=0.8, label="Each frame alone")
+            axes.plot(frames, smoothed, color=BLUE, lw=1.8, label="Smoothed")
+            signed = output < results.label_set.output_slices["va"].stop
+            axes.set(ylabel=name, ylim=(-1.05 if signed else -0.05, 1.05))
         column[0].set_title(video)
         column[-1].set_xlabel("Frame")
     figure.legend(*grid[0, 0].get_legend_handles_labels(), loc="outside lower center", ncols=3)
     return figure
 
 
+def _series(results: RowResults, chosen: np.ndarray) -> list[tuple[str, int, np.ndarray]]:
+    """Valence, arousal, the likeliest expression and the liveliest AU: name, output and labels."""
+    label_set, rows, outputs = results.label_set, results.rows[chosen], results.outputs[chosen]
+    trained, series = ~np.isnan(outputs[0]), []
+    for index, name in enumerate(label_set.names_of("va")):
+        series.append((name.capitalize(), index, rows.labels[:, index]))
+    if label_set.expressions:
+        span, labels = label_set.output_slices["expression"], rows.labels_of("expression")[:, 0]
+        index = int(outputs[:, span].mean(axis=0).argmax())
+        shown = np.where(np.isnan(labels), np.nan, labels == index)
+        series.append((label_set.expressions[index], span.start + index, shown))
+    if label_set.action_units:
+        span, labels = label_set.output_slices["au"], rows.labels_of("au")
+        index = int(np.where(trained[span], np.nan_to_num(labels).std(axis=0), -1).argmax())
+        series.append((label_set.action_units[index], span.start + index, labels[:, index]))
+    return [(name, output, labels) for name, output, labels in series if trained[output]]
+
+
 def attention_maps(run: RunStudy) -> Figure | None:
     if "attention" not in run.stages:
         return None
     faces, regions, columns = run.faces[:2], run.stages["attention"].shape[-1], 12
-    lines = -(-regions // columns)
+    lines = math.ceil(regions / columns)
     figure = Figure(figsize=(WIDTH, 1.08 * lines * len(faces)))
     grid = figure.subplots(lines * len(faces), columns, squeeze=False).reshape(len(faces), -1)
     for axes in grid.flat:
@@ -147,12 +161,9 @@ def perspectives(run: RunStudy) -> Figure | None:
     embedded = TSNE(perplexity=min(30, len(points) / 3), random_state=0).fit_transform(points)
     figure = Figure(figsize=(WIDTH, 4.6))
     axes = figure.subplots()
-    for number, (half, colour) in enumerate(
-        zip(np.split(embedded, 2), (BLUE, ORANGE), strict=True), 1
-    ):
-        axes.scatter(
-            half[:, 0], half[:, 1], 8, colour, alpha=0.6, lw=0, label=f"Perspective {number}"
-        )
+    for index, half in enumerate(np.split(embedded, 2)):
+        colour, label = (BLUE, ORANGE)[index], f"Perspective {index + 1}"
+        axes.scatter(half[:, 0], half[:, 1], 8, colour, alpha=0.6, lw=0, label=label)
     axes.axis("off")
     figure.legend(loc="outside lower center", ncols=2, markerscale=2.5)
     return figure

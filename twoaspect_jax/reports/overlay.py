@@ -1,5 +1,6 @@
 """Draws each face's box, expression, active AUs and valence/arousal dial on its picture."""
 
+import math
 from functools import cache
 from pathlib import Path
 
@@ -8,7 +9,6 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from twoaspect_jax.inference.results import Face
-from twoaspect_jax.reports.style import EXPRESSION_COLOURS
 
 SMALLEST_SIDE = 480  # smaller pictures are enlarged, so that the text can be read
 # A card's width and its parts' heights, in units of a 480th of the picture's shorter side.
@@ -24,19 +24,29 @@ def _font(size: int, bold: bool = False) -> ImageFont.FreeTypeFont:
     return ImageFont.truetype(Path(matplotlib.get_data_path(), "fonts", "ttf", name), size)
 
 
-def draw_overlay(pixels: np.ndarray, faces: tuple[Face, ...]) -> np.ndarray:
+@cache
+def _fitted(text: str, size: float, width: float) -> float:
+    """The font size, lowered until a user's own label fits."""
+    return min(size, 100 * width / _font(100, bold=True).getlength(text))
+
+
+def draw_overlay(
+    pixels: np.ndarray, faces: tuple[Face, ...], colours: dict[str, str]
+) -> np.ndarray:
+    """`colours` has one for each expression."""
     image = Image.fromarray(pixels)
     zoom = min(max(SMALLEST_SIDE / min(image.size), 1), 6)
     image = image.resize((round(image.width * zoom), round(image.height * zoom)))
     unit, pen = min(image.size) / SMALLEST_SIDE, ImageDraw.Draw(image)
     boxes = [zoom * np.array([x, y, x + w, y + h]) for x, y, w, h in (face.box for face in faces)]
     for face, box in zip(faces, boxes, strict=True):
-        pen.rounded_rectangle(
-            box.tolist(), 8 * unit, outline=_colour(face), width=max(round(2.5 * unit), 1)
-        )
+        colour = colours.get(face.expression or "", WHITE)
+        pen.rounded_rectangle(box.tolist(), 8 * unit, None, colour, max(round(2.5 * unit), 1))
     taken = list(boxes)
     for face, box in zip(faces, boxes, strict=True):
-        card = _card(face, unit * (1 if len(faces) < 3 else 0.7))
+        card = _card(
+            face, colours.get(face.expression or "", WHITE), unit * (1 if len(faces) < 3 else 0.7)
+        )
         place = _place(card.size, box, taken, image.size, 8 * unit)
         image.paste(card, place[:2].astype(int).tolist(), card)
         taken.append(place)
@@ -47,7 +57,7 @@ def _place(
     size: tuple[int, int],
     box: np.ndarray,
     taken: list[np.ndarray],
-    limits: tuple[int, int],
+    bounds: tuple[int, int],
     gap: float,
 ) -> np.ndarray:
     """Right of the box, left, below or above: the first that hides clearly least of the others."""
@@ -59,26 +69,21 @@ def _place(
             (left, bottom + gap),
             (left, top - gap - height),
         ]
-    ).clip(gap, np.array(limits) - size - gap)
+    ).clip(gap, np.array(bounds) - size - gap)
     places = np.concatenate([corners, corners + size], axis=1)[:, None]
     others = np.array(taken)
-    overlaps = np.minimum(places[..., 2:], others[:, 2:]) - np.maximum(
-        places[..., :2], others[:, :2]
-    )
+    overlap_start = np.maximum(places[..., :2], others[:, :2])
+    overlaps = np.minimum(places[..., 2:], others[:, 2:]) - overlap_start
     hidden = overlaps.clip(0).prod(axis=-1).sum(axis=-1) / (width * height)
     return places[np.argmin(hidden + 0.1 * np.arange(len(places))), 0]
 
 
-def _colour(face: Face) -> str:
-    return EXPRESSION_COLOURS[face.expression] if face.expression else WHITE
-
-
-def _card(face: Face, unit: float) -> Image.Image:
+def _card(face: Face, colour: str, unit: float) -> Image.Image:
     """It has a part for each task that the model was trained for."""
-    scale, colour = SUPERSAMPLING * unit, _colour(face)
+    scale = SUPERSAMPLING * unit
     has_dial = face.valence is not None or face.arousal is not None
     aus_top = TITLE + DIAL * has_dial
-    height = aus_top + AU_LINE * -(-len(face.aus) // AUS_A_LINE) + 4
+    height = aus_top + AU_LINE * math.ceil(len(face.aus) / AUS_A_LINE) + 4
     card = Image.new("RGBA", (round(CARD_WIDTH * scale), round(height * scale)))
     pen = ImageDraw.Draw(card)
 
@@ -93,7 +98,8 @@ def _card(face: Face, unit: float) -> Image.Image:
         )
 
     pen.rounded_rectangle(at(0, 0, CARD_WIDTH, height), 9 * scale, (18, 22, 28, 222))
-    write(10, 21, face.expression or f"Face {face.id}", 14, colour, "ls", bold=True)
+    title = face.expression or f"Face {face.id}"
+    write(10, 21, title, _fitted(title, 14, CARD_WIDTH - 20), colour, "ls", bold=True)
     if face.expression:
         write(10, 35, f"face {face.id}, {face.expressions[face.expression]:.0%}", 10, GREY, "ls")
 
@@ -118,5 +124,6 @@ def _card(face: Face, unit: float) -> Image.Image:
         pen.rounded_rectangle(
             at(left, top, left + 28, top + 12), 3 * scale, colour if on else "#2c333d"
         )
-        write(left + 14, top + 6, au, 8, "#12161c" if on else "#7c8693", "mm", bold=on)
+        ink = "#12161c" if on else "#7c8693"
+        write(left + 14, top + 6, au, _fitted(au, 8, 26), ink, "mm", bold=on)
     return card.reduce(SUPERSAMPLING)

@@ -14,10 +14,11 @@ from PIL import ExifTags, Image
 from twoaspect_jax.errors import UserError
 from twoaspect_jax.inference.media import Clip
 from twoaspect_jax.inference.results import Frame
-from twoaspect_jax.labels import FRAME_RATE
+from twoaspect_jax.labels import FRAME_RATE, LabelSet
 from twoaspect_jax.outputs import Kind
 from twoaspect_jax.reports.overlay import draw_overlay
 from twoaspect_jax.reports.recording import Output, Painter
+from twoaspect_jax.reports.style import expression_colours
 
 H264_SUFFIXES = frozenset({".mp4", ".mov", ".mkv"})
 STILL_SUFFIXES = frozenset({".bmp", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp"})
@@ -25,19 +26,21 @@ TICK = Fraction(1, 90_000)
 MARK = "An overlay by twoaspect"
 
 
-def overlay_output(path: Path, clip: Clip) -> Output:
+def overlay_output(path: Path, clip: Clip, label_set: LabelSet) -> Output:
     still = clip.kind in ("photo", "crops") and len(clip.files) == 1
     allowed = H264_SUFFIXES | STILL_SUFFIXES if still else H264_SUFFIXES
     if path.suffix.lower() not in allowed:
         raise UserError(f"The overlay {path} must end in one of {' '.join(sorted(allowed))}.")
     writer = _video if path.suffix.lower() in H264_SUFFIXES else _image
-    return Output(path, Kind.marked("an overlay", MARK), partial(writer, clip))
+    colours = expression_colours(label_set)
+    return Output(path, Kind.marked("an overlay", MARK), partial(writer, clip, colours))
 
 
 @contextmanager
-def _image(clip: Clip, path: Path) -> Iterator[Painter]:
+def _image(clip: Clip, colours: dict[str, str], path: Path) -> Iterator[Painter]:
     def paint(frame: Frame) -> None:
-        pixels, exif = draw_overlay(next(clip.pictures([])).pixels, frame.faces), Image.Exif()
+        pixels = draw_overlay(next(clip.pictures([])).pixels, frame.faces, colours)
+        exif = Image.Exif()
         exif[ExifTags.Base.ImageDescription] = MARK
         Image.fromarray(pixels).save(path, quality=95, exif=exif)
 
@@ -45,14 +48,15 @@ def _image(clip: Clip, path: Path) -> Iterator[Painter]:
 
 
 @contextmanager
-def _video(clip: Clip, path: Path) -> Iterator[Painter]:
+def _video(clip: Clip, colours: dict[str, str], path: Path) -> Iterator[Painter]:
     # The clip is decoded a second time, so that no pixels are held while predictions catch up.
     pictures, last_stamp = clip.pictures([]), -1
 
     def paint(frame: Frame) -> None:
         nonlocal last_stamp
         picture = next(pictures)
-        drawn = av.VideoFrame.from_ndarray(draw_overlay(picture.pixels, frame.faces), "rgb24")
+        pixels = draw_overlay(picture.pixels, frame.faces, colours)
+        drawn = av.VideoFrame.from_ndarray(pixels, "rgb24")
         if not container.streams:
             _add_stream(container, drawn.width, drawn.height)
         stream = container.streams[0]

@@ -8,7 +8,6 @@ import jinja2
 import matplotlib
 from matplotlib.figure import Figure
 
-from twoaspect_jax.labels import AU, AUS, EXPRESSION, VA, name_labels
 from twoaspect_jax.reports import figures, tables
 from twoaspect_jax.reports.runs import RunStudy
 from twoaspect_jax.reports.style import PLOT_STYLE
@@ -16,14 +15,10 @@ from twoaspect_jax.reports.style import PLOT_STYLE
 
 def render_page(runs: Sequence[RunStudy]) -> str:
     templates = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "."), autoescape=True)
-    templates.filters.update(
-        png=_data_address, number=tables.number, interval=tables.interval, name_labels=name_labels
-    )
-    mu_columns = {"Valence, arousal": VA.start, "Expression": EXPRESSION.start}
-    mu_columns |= {au: AU.start + index for index, au in enumerate(AUS)}
+    templates.filters.update(png=_data_address, number=tables.number, interval=tables.interval)
     with matplotlib.rc_context(PLOT_STYLE):
         return templates.get_template("page.html").render(
-            runs=runs, figures=figures, titles=tables.TITLES, mu_columns=mu_columns
+            runs=runs, figures=figures, titles=tables.TITLES
         )
 
 

@@ -1,11 +1,13 @@
 """The look that plots and overlays share."""
 
+from itertools import cycle
 from typing import Any
 
-from twoaspect_jax.labels import EXPRESSIONS
+from matplotlib import colormaps, colors
+
+from twoaspect_jax.labels import CHALLENGE, LabelSet, match_names
 
 _COLOURS = ("#9aa3ad", "#e5484d", "#5fa83f", "#9b6bdf", "#f5b81c", "#3e8ed9", "#f2803a", "#2bb3a8")
-EXPRESSION_COLOURS = dict(zip(EXPRESSIONS, _COLOURS, strict=True))
 BLUE, ORANGE, INK = "#2b6cb0", "#dd6b20", "#22272e"
 
 PLOT_STYLE: Any = {
@@ -19,3 +21,12 @@ PLOT_STYLE: Any = {
     "savefig.dpi": 140,
     "text.parse_math": False,  # a name with dollar signs stays text
 }
+
+
+def expression_colours(label_set: LabelSet) -> dict[str, str]:
+    """An expression of the challenge has its own colour in any label set."""
+    names = label_set.expressions
+    own = {i: _COLOURS[j] for i, j in match_names(names, CHALLENGE.expressions).items()}
+    pastels = [colors.to_hex(colormaps["tab20"](index)) for index in range(1, 20, 2)]
+    spare = cycle([colour for colour in _COLOURS[::-1] if colour not in own.values()] + pastels)
+    return {name: own.get(index) or next(spare) for index, name in enumerate(names)}

@@ -58,6 +58,7 @@ def score_text(scores: dict[str, Any]) -> str:
     by_class = [
         [[title, "F1"], *([name, number(f1)] for name, f1 in scores[key].items())]
         for title, key in (("Expression", "f1_by_expression"), ("AU", "f1_by_au"))
+        if scores[key]
     ]
     tables = map(text_table, (headline, others, *by_class))
     return "\n\n".join([f"{scores['rows']:,} rows of {scores['videos']:,} videos", *tables])
@@ -66,7 +67,10 @@ def score_text(scores: dict[str, Any]) -> str:
 def survey_text(survey: dict[str, Any]) -> str:
     splits = survey["splits"]
     table = [["", *splits]]
+    below_a_task = False
     for name in next(iter(splits.values()), ()):
-        indent = "  " * name[0].isupper()  # a class, below its task
+        is_total = name.startswith(("with ", "unreadable ", "missing "))
+        indent = "  " if below_a_task and not is_total else ""
+        below_a_task |= is_total
         table.append([indent + name, *(f"{counts[name]:,}" for counts in splits.values())])
     return f"{text_table(table)}\n\n" + "\n".join(survey["problems"] or ["No problems."])

@@ -1,6 +1,6 @@
 """The challenge's score: mean CCC of valence and arousal + expression F1 + AU F1.
 
-Labels and predictions are both [rows, 15], with NaN for a missing label or an untrained output.
+Labels and predictions are both [rows, labels], with NaN for a missing label or an untrained output.
 Every figure is a function of sums over rows, so sums are taken once for each video, and resampling
 the videos is one matrix product.
 """
@@ -9,18 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from twoaspect_jax.labels import (
-    AU,
-    AUS,
-    EXPRESSION,
-    EXPRESSIONS,
-    LABEL_AU,
-    LABEL_EXPRESSION,
-    LABEL_NAMES,
-    LABEL_VA,
-    OUTPUT_LABELS,
-    VA,
-)
+from twoaspect_jax.labels import CHALLENGE, TASKS, VA_NAMES, LabelSet
 
 HEADLINE = ("score", "ccc_valence", "ccc_arousal", "f1_expression", "f1_au")
 RESAMPLES = 1000
@@ -34,62 +23,73 @@ def f1(hits: np.ndarray, claimed_and_actual: np.ndarray) -> np.ndarray:
     return 2 * hits / np.maximum(claimed_and_actual, 1)
 
 
-def score(labels: np.ndarray, predictions: np.ndarray) -> dict[str, float | None]:
+def score(
+    labels: np.ndarray, predictions: np.ndarray, label_set: LabelSet = CHALLENGE
+) -> dict[str, float | None]:
     """The headline figures. A task without labels or predictions is None, and adds nothing."""
-    figures, _ = _by_output({n: s.sum(axis=0) for n, s in _terms(labels, predictions).items()})
-    return {name: _plain(value) for name, value in _headline(figures, labels).items()}
+    terms = _terms(labels, predictions, label_set)
+    figures, _ = _by_output({name: by_row.sum(axis=0) for name, by_row in terms.items()})
+    return {name: _plain(value) for name, value in _headline(figures, labels, label_set).items()}
 
 
-def full_score(labels: np.ndarray, predictions: np.ndarray, videos: np.ndarray) -> dict[str, Any]:
+def full_score(
+    labels: np.ndarray, predictions: np.ndarray, videos: np.ndarray, label_set: LabelSet = CHALLENGE
+) -> dict[str, Any]:
     """The headline figures with their intervals, F1 by class, and the other protocols."""
     names, video_of = np.unique(videos, return_inverse=True)
     by_video: Sums = {}
-    for name, terms in _terms(labels, predictions).items():
+    for name, terms in _terms(labels, predictions, label_set).items():
         by_video[name] = np.zeros((len(names), *terms.shape[1:]))
         np.add.at(by_video[name], video_of, terms)
 
     def weighted(weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return _by_output({name: np.tensordot(weights, sums, 1) for name, sums in by_video.items()})
 
-    pooled, each = weighted(np.ones(len(names)))[0], _by_output(by_video)[0]
-    shares = np.full(len(names), 1 / len(names))
-    drawn, occurs = weighted(np.random.default_rng(0).multinomial(len(names), shares, RESAMPLES))
+    def by_name(figures: np.ndarray, task: str) -> dict[str, float | None]:
+        values = figures[label_set.output_slices[task]]
+        return dict(zip(label_set.names_of(task), map(_plain, values), strict=True))
+
+    pooled, _ = weighted(np.ones(len(names)))
+    of_each_video, _ = _by_output(by_video)
+    chances = np.full(len(names), 1 / len(names))
+    drawn, occurs = weighted(np.random.default_rng(0).multinomial(len(names), chances, RESAMPLES))
     # A resample that lacks a class says nothing of it, so the class keeps its figure over all rows.
-    resampled = _headline(np.where(occurs, drawn, pooled), labels)
+    resampled = _headline(np.where(occurs, drawn, pooled), labels, label_set)
     complete = ~np.isnan(labels).any(axis=1)
-    errors = np.abs(labels[:, LABEL_EXPRESSION] - predictions[:, LABEL_EXPRESSION])
-    per_video = _known_mean(each[:, VA].T)
+    expression = label_set.label_slices["expression"]
+    wrong = np.sign(np.abs(labels[:, expression] - predictions[:, expression]))  # NaN if unknown
     return {
-        **{name: _plain(value) for name, value in _headline(pooled, labels).items()},
-        "accuracy_expression": _plain(_known_mean(1 - np.sign(errors))),
+        **{name: _plain(value) for name, value in _headline(pooled, labels, label_set).items()},
+        "accuracy_expression": _plain(_known_mean(1 - wrong.ravel())),
         "interval_95": {n: _interval(resampled[n]) if len(names) > 1 else None for n in HEADLINE},
-        "f1_by_expression": dict(zip(EXPRESSIONS, map(_plain, pooled[EXPRESSION]), strict=True)),
-        "f1_by_au": dict(zip(AUS, map(_plain, pooled[AU]), strict=True)),
-        "complete_rows_only": score(labels[complete], predictions[complete]),
-        "per_video_ccc": dict(zip(LABEL_NAMES[LABEL_VA], map(_plain, per_video), strict=True)),
+        "f1_by_expression": by_name(pooled, "expression"),
+        "f1_by_au": by_name(pooled, "au"),
+        "complete_rows_only": score(labels[complete], predictions[complete], label_set),
+        "per_video_ccc": dict.fromkeys(VA_NAMES) | by_name(_known_mean(of_each_video.T), "va"),
         "rows": len(labels),
         "videos": len(names),
     }
 
 
-def _terms(labels: np.ndarray, predictions: np.ndarray) -> Sums:
+def _terms(labels: np.ndarray, predictions: np.ndarray, label_set: LabelSet) -> Sums:
     """What each row adds to each sum, as [rows, sums, outputs]; zero where it is not scored."""
+    va, expression, au = (label_set.label_slices[task] for task in TASKS)
     known = ~np.isnan(labels) & ~np.isnan(predictions)
-    x, y = predictions[:, LABEL_VA].astype(float), labels[:, LABEL_VA].astype(float)
+    x, y = predictions[:, va].astype(float), labels[:, va].astype(float)
     moments = np.stack([np.ones_like(x), x, y, x * x, y * y, x * y], axis=1)
 
-    column, classes = [LABEL_EXPRESSION], np.arange(len(EXPRESSIONS))
-    claimed = np.hstack([predictions[:, column] == classes, predictions[:, LABEL_AU] > 0.5])
-    actual = np.hstack([labels[:, column] == classes, labels[:, LABEL_AU] == 1])
+    classes = np.arange(len(label_set.expressions))
+    claimed = np.hstack([predictions[:, expression] == classes, predictions[:, au] > 0.5])
+    actual = np.hstack([labels[:, expression] == classes, labels[:, au] == 1])
     counts = np.stack([np.ones_like(actual), claimed & actual, claimed, actual], axis=1)
     return {
-        "moments": np.where(known[:, None, LABEL_VA], moments, 0),
-        "counts": counts & _for_outputs(known)[:, None, EXPRESSION.start :],
+        "moments": np.where(known[:, None, va], moments, 0),
+        "counts": counts & _for_outputs(known, label_set)[:, None, va.stop :],
     }
 
 
 def _by_output(sums: Sums) -> tuple[np.ndarray, np.ndarray]:
-    """[..., 22]: each CCC or F1, NaN without rows; and whether its label varies or occurs."""
+    """[..., outputs]: each CCC or F1, NaN without rows; and whether its label varies or occurs."""
     count, *totals = np.moveaxis(sums["moments"], -2, 0)
     x, y, xx, yy, xy = np.array(totals) / np.where(count > 0, count, np.nan)
     spread = xx + yy - 2 * x * y  # var x + var y + (mean x - mean y)^2
@@ -101,24 +101,27 @@ def _by_output(sums: Sums) -> tuple[np.ndarray, np.ndarray]:
     return np.concatenate([ccc, classes], axis=-1), occurs
 
 
-def _headline(figures: np.ndarray, labels: np.ndarray) -> dict[str, np.ndarray]:
-    labelled = _for_outputs(~np.isnan(labels).all(axis=0))
+def _headline(
+    figures: np.ndarray, labels: np.ndarray, label_set: LabelSet
+) -> dict[str, np.ndarray]:
+    labelled = _for_outputs(~np.isnan(labels).all(axis=0), label_set)
 
-    def task_mean(task: slice) -> np.ndarray:
+    def task_mean(outputs: slice) -> np.ndarray:
         """In a task that is partly predicted, the rest earn 0: knowing less cannot score more."""
-        counted = labelled[task] & ~np.isnan(figures[..., task]).all(axis=-1, keepdims=True)
-        return _known_mean(np.where(counted, np.nan_to_num(figures[..., task]), np.nan))
+        predicted = ~np.isnan(figures[..., outputs]).all(axis=-1, keepdims=True)
+        earned = np.nan_to_num(figures[..., outputs])
+        return _known_mean(np.where(labelled[outputs] & predicted, earned, np.nan))
 
-    tasks = _, expression, au = np.array([task_mean(task) for task in (VA, EXPRESSION, AU)])
-    total = np.where(np.isnan(tasks).all(axis=0), np.nan, np.nansum(tasks, axis=0))
-    return dict(
-        zip(HEADLINE, (total, figures[..., 0], figures[..., 1], expression, au), strict=True)
-    )
+    means = np.array([task_mean(label_set.output_slices[task]) for task in TASKS])
+    total = np.where(np.isnan(means).all(axis=0), np.nan, np.nansum(means, axis=0))
+    va, expression, au = means
+    valence, arousal = (figures[..., 0], figures[..., 1]) if label_set.valence_arousal else (va, va)
+    return dict(zip(HEADLINE, (total, valence, arousal, expression, au), strict=True))
 
 
-def _for_outputs(by_label: np.ndarray) -> np.ndarray:
-    """[..., 15] to [..., 22]."""
-    return by_label[..., [LABEL_NAMES.index(name) for name in OUTPUT_LABELS]]
+def _for_outputs(by_label: np.ndarray, label_set: LabelSet) -> np.ndarray:
+    """[..., labels] to [..., outputs]."""
+    return by_label[..., [label_set.label_names.index(name) for name in label_set.output_labels]]
 
 
 def _known_mean(values: np.ndarray) -> np.ndarray:

@@ -5,39 +5,46 @@ from pathlib import Path
 
 import numpy as np
 
-from twoaspect_jax.data.annotations import ANNOTATION_FILES, HEADER, Rows, format_row, read_rows
+from twoaspect_jax.data.annotations import (
+    ANNOTATION_FILES,
+    Rows,
+    format_header,
+    format_row,
+    read_rows,
+)
 from twoaspect_jax.errors import UserError, abridge
 from twoaspect_jax.files import whole_or_absent
-from twoaspect_jax.labels import LABEL_NAMES
-from twoaspect_jax.outputs import Kind
+from twoaspect_jax.labels import CHALLENGE, LabelSet
+from twoaspect_jax.outputs import Kind, begins_with_line
 from twoaspect_jax.spreadsheets import write_row
 
 
-def write_submission(path: Path, images: np.ndarray, predictions: np.ndarray) -> None:
+def write_submission(
+    path: Path, images: np.ndarray, predictions: np.ndarray, label_set: LabelSet = CHALLENGE
+) -> None:
     with whole_or_absent(path) as draft, draft.open("w", encoding="utf-8", newline="") as file:
-        file.write(HEADER + "\n")
-        for row in map(format_row, images, predictions):
-            write_row(file, row, "\n")
+        file.write(format_header(label_set) + "\n")
+        for image, row in zip(images, predictions, strict=True):
+            write_row(file, format_row(image, row, label_set), "\n")
 
 
-def _is_submission(path: Path) -> bool:
-    """Labels have the same header, but they have gaps or the name of an annotation file."""
-    with path.open(encoding="utf-8", errors="replace") as file:
-        if file.readline(100).strip() != HEADER:
+def submission_kind(label_set: LabelSet) -> Kind:
+    def recognises(path: Path) -> bool:
+        """Labels have the same header, but they have gaps or the name of an annotation file."""
+        if not begins_with_line(path, format_header(label_set)):
             return False
-    if any(path.resolve().name in names for names in ANNOTATION_FILES.values()):
-        return False
-    try:
-        return bool(read_rows(path).complete.all())
-    except UserError:
-        return False
+        if any(path.resolve().name in names for names in ANNOTATION_FILES.values()):
+            return False
+        try:
+            return bool(read_rows(path, "labels", label_set).complete.all())
+        except UserError:
+            return False
 
-
-SUBMISSION = Kind("a submission", _is_submission)
+    return Kind("a submission", recognises)
 
 
 def match_predictions(labels: Rows, predictions: Rows) -> np.ndarray:
-    """[rows of labels, 15]. An image's repeats take its predictions in turn, or its only one."""
+    """For each labelled row. An image's repeats take its predictions in turn, or its only one."""
     offered: dict[str, list[int]] = {}
     for row, key in enumerate(predictions.keys):
         offered.setdefault(key, []).append(row)
@@ -68,8 +75,9 @@ def match_predictions(labels: Rows, predictions: Rows) -> np.ndarray:
     matched = predictions.labels[chosen]
     rows, columns = np.nonzero(np.isnan(matched) & ~np.isnan(labels.labels))
     if len(rows):
+        label = labels.label_set.label_names[columns[0]]
         raise UserError(
-            f"{predictions.place(chosen[rows[0]])}: {LABEL_NAMES[columns[0]]} is marked as missing,"
+            f"{predictions.place(chosen[rows[0]])}: {label} is marked as missing,"
             f" but {labels.place(rows[0])} has a label for it; predict a value."
         )
     return matched

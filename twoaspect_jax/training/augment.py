@@ -3,30 +3,34 @@
 import jax
 import jax.numpy as jnp
 from jax import Array
+from ml_collections import ConfigDict
 
-from twoaspect_jax.model.preprocessing import resample, resize_matrix, to_planes
-from twoaspect_jax.model.spec import ModelSpec
+from twoaspect_jax.model.preprocessing import resample, resize_matrix
+from twoaspect_jax.training.batches import Batch
 
 ENLARGEMENT = 228 / 224  # before the random crop
 JITTER_CHANCE, JITTER, HUE_JITTER = 0.8, 0.4, 0.1
 
 
-def augment(key: Array, faces: Array, spec: ModelSpec) -> Array:
-    """uint8 [frames, 112, 112, 3] to a backbone's input. Colour comes first, on fewer pixels."""
-    chance, *colour, top, left, mirror = jax.random.uniform(key, (8, len(faces), 1, 1))
+def paper_augmentation(config: ConfigDict, key: Array, batch: Batch) -> Array:
+    """From faces in [0, 1] to images of the model's size. Colour comes first, on fewer pixels."""
+    frames, face_size = batch.faces.shape[:2]
+    chance, *colour, top, left, mirror = jax.random.uniform(key, (8, frames, 1, 1))
     brightness, contrast, saturation, hue = (
         jnp.where(chance < JITTER_CHANCE, 2 * draw - 1, 0) for draw in colour
     )
     brightness, contrast, saturation = (1 + JITTER * x for x in (brightness, contrast, saturation))
-    planes = jitter(to_planes(faces), brightness, contrast, saturation, HUE_JITTER * hue)
+    planes = jnp.moveaxis(batch.faces, -1, 0)
+    planes = jitter(planes, brightness, contrast, saturation, HUE_JITTER * hue)
 
     # Resizing, cropping and mirroring are all one matrix an axis.
-    size, enlarged = spec.image_size, round(spec.image_size * ENLARGEMENT)
-    matrix = resize_matrix(faces.shape[1], enlarged)
+    size = config.model.image_size
+    enlarged = round(size * ENLARGEMENT)
+    matrix = resize_matrix(face_size, enlarged)
     top, left = ((draw[:, 0] * (enlarged - size + 1)).astype(int) for draw in (top, left))
     line = jnp.arange(size)
     columns = left + jnp.where(mirror[:, 0] < 0.5, line[::-1], line)
-    return resample(planes, matrix[top + line], matrix[columns], spec)
+    return resample(planes, matrix[top + line], matrix[columns])
 
 
 def jitter(

@@ -16,9 +16,9 @@ from etils import epath
 from twoaspect_jax.buckets import in_bucket
 from twoaspect_jax.errors import UserError, one_line
 from twoaspect_jax.files import plain_path, write_text
-from twoaspect_jax.model.network import Weights
+from twoaspect_jax.model.assembly import Weights
 from twoaspect_jax.weights import checkpoint_files, checkpoints
-from twoaspect_jax.weights.checkpoint_files import checksum, rekey
+from twoaspect_jax.weights.checkpoint_files import checksum, to_disk_names
 from twoaspect_jax.weights.checkpoints import FOLDER, Checkpoint
 
 TRIAL = ".trial"
@@ -68,13 +68,13 @@ class CheckpointWriter:
 
 def check_storage(workdir: Path) -> None:
     """Writes a tiny checkpoint and reads it back, so that no epoch is trained in vain."""
-    mend = (
+    hint = (
         "Give another --workdir. For a mounted bucket, which may not rename folders, give its "
         "address: --workdir=gs://BUCKET/DIR."
     )
     if in_bucket(workdir):
-        mend = "Check that you may write to the bucket, and that the address has none of [ ] * ?."
-    with _explaining(f"{workdir} cannot hold checkpoints", mend):
+        hint = "Check that you may write to the bucket, and that the address has none of [ ] * ?."
+    with _explaining(f"{workdir} cannot hold checkpoints", hint):
         try:
             _write(workdir / TRIAL / "0", {"model": {"one": np.ones(1)}}, {})
         finally:
@@ -85,7 +85,7 @@ def check_storage(workdir: Path) -> None:
 def _write(folder: Path, arrays: dict[str, Weights], record: dict[str, Any]) -> None:
     """The checkpoint stays only if it reads back as it was written."""
     record = record | {"checksums": {item: checksum(tree) for item, tree in arrays.items()}}
-    items = {item: ocp.args.PyTreeSave(rekey(tree, "/", "-")) for item, tree in arrays.items()}
+    items = {item: ocp.args.PyTreeSave(to_disk_names(tree)) for item, tree in arrays.items()}
     size = sum(array.nbytes for tree in arrays.values() for array in tree.values())
     folder.parent.mkdir(parents=True, exist_ok=True)
     _require_space(folder.parent, size + METADATA_BYTES)
@@ -114,7 +114,7 @@ def _require_space(folder: Path, needed: int) -> None:
 
 @contextmanager
 def _explaining(
-    failure: str, mend: str = "Mend that, and run the same command again."
+    failure: str, hint: str = "Fix that, and run the same command again."
 ) -> Iterator[None]:
     try:
         yield
@@ -122,9 +122,9 @@ def _explaining(
         raise
     except Exception as error:  # each kind of storage has its own
         if FULL_DISK.search(str(error)):
-            mend = "Free some space, and run the same command again."
+            hint = "Free some space, and run the same command again."
         cause = re.split(r" \[\w+='", one_line(error))[0]  # TensorStore adds its whole state
-        raise UserError(f"{failure}: {cause}\n{mend}") from None
+        raise UserError(f"{failure}: {cause}\n{hint}") from None
 
 
 def _remove(folder: Path) -> None:

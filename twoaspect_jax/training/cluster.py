@@ -1,5 +1,6 @@
 """Joins this process to the others of a run. hosts.py has what they then do together."""
 
+import math
 import os
 import re
 from collections.abc import Mapping
@@ -52,9 +53,8 @@ def gpus_of_task(environment: Mapping[str, str]) -> list[int] | None:
     task, tasks = place
     visible = len(re.findall(r"[^,]+", environment.get("CUDA_VISIBLE_DEVICES", "")))
     on_node = int(environment.get("SLURM_GPUS_ON_NODE", visible))
-    per_task = "SLURM_GPUS_PER_TASK" in environment or "gpu" in environment.get(
-        "SLURM_TRES_PER_TASK", ""
-    )
+    task_resources = environment.get("SLURM_TRES_PER_TASK", "")
+    per_task = "SLURM_GPUS_PER_TASK" in environment or "gpu" in task_resources
     if tasks == 1 or per_task or 0 < visible < max(on_node, tasks):  # it sees only its own
         return ALL_VISIBLE
     if not on_node:
@@ -75,5 +75,6 @@ def _place_on_node(environment: Mapping[str, str]) -> tuple[int, int] | None:
         return int(task), int(tasks)
     nodes = environment.get("SLURM_STEP_NUM_NODES") or environment.get("SLURM_NNODES")
     if nodes and "SLURM_LOCALID" in environment and "SLURM_NTASKS" in environment:
-        return int(environment["SLURM_LOCALID"]), -(-int(environment["SLURM_NTASKS"]) // int(nodes))
+        tasks_a_node = math.ceil(int(environment["SLURM_NTASKS"]) / int(nodes))
+        return int(environment["SLURM_LOCALID"]), tasks_a_node
     return None

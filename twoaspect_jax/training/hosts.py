@@ -36,17 +36,29 @@ def check_equal_devices() -> None:
         )
 
 
-def my_share(count: int) -> np.ndarray:
+def local_indices(count: int) -> np.ndarray:
+    """This host's shard of range(count)."""
     return np.array_split(np.arange(count), jax.process_count())[jax.process_index()]
 
 
-def join_shares(share: np.ndarray, count: int) -> np.ndarray:
-    """Every host's rows for my_share(count), in order, on every host."""
+def map_shards(work: Callable[[np.ndarray], np.ndarray], items: np.ndarray) -> np.ndarray:
+    """work(items), of which each host does its shard. Every host gets every row."""
     if jax.process_count() == 1:
-        return share
-    whole = np.zeros((count, *share.shape[1:]), share.dtype)
-    whole[my_share(count)] = share
+        return work(items)
+    local = local_indices(len(items))
+    shard = work(items[local])
+    whole = np.zeros((len(items), *shard.shape[1:]), shard.dtype)
+    whole[local] = shard
     return multihost_utils.process_allgather(whole).sum(axis=0)
+
+
+def check_same_data(data_digest: str) -> None:
+    others = [host for host, found in gather(data_digest).items() if found != data_digest]
+    if others:
+        raise UserError(
+            f"The rows or labels in data.root differ between {name()} and {others[0]}; "
+            "give every host the same copy."
+        )
 
 
 def on_any_host(*flags: bool) -> list[bool]:

@@ -1,5 +1,6 @@
 """A training run from its config to its summary."""
 
+import dataclasses
 import logging
 import time
 from collections.abc import Generator
@@ -13,23 +14,26 @@ import numpy as np
 from clu import parameter_overview
 from ml_collections import ConfigDict
 
+from twoaspect_jax import workdir
 from twoaspect_jax.buckets import locate
-from twoaspect_jax.config import check_config
+from twoaspect_jax.config import flatten
+from twoaspect_jax.data import splits
 from twoaspect_jax.data.clips import ClipSampler
 from twoaspect_jax.devices import check_host_memory, explain_out_of_memory, shardings
 from twoaspect_jax.errors import UserError
 from twoaspect_jax.files import PathLike, plain_path, write_text
-from twoaspect_jax.labels import LABEL_NAMES
+from twoaspect_jax.settings import check_settings
 from twoaspect_jax.stopping import Interrupted, stop_requests
-from twoaspect_jax.training import hosts, inputs, workdir
-from twoaspect_jax.training.losses import ClassWeights
+from twoaspect_jax.training import claim, hosts, record
+from twoaspect_jax.training.batches import Batch, load_batches
+from twoaspect_jax.training.losses import balanced_weights
 from twoaspect_jax.training.metrics_log import MetricsLog
 from twoaspect_jax.training.progress import PATIENCE, Progress
 from twoaspect_jax.training.saving import Saver, default_max_saves
 from twoaspect_jax.training.start import initial_model
 from twoaspect_jax.training.state import TrainState
-from twoaspect_jax.training.step import Losses, learning_rate_schedule, make_train_step
-from twoaspect_jax.training.validation import validate
+from twoaspect_jax.training.step import TrainStep
+from twoaspect_jax.training.validation import check_can_score, labels_learnt, validate
 from twoaspect_jax.weights.checkpoints import Checkpoint, latest_checkpoint
 from twoaspect_jax.weights.saved import SavedModel
 
@@ -40,59 +44,56 @@ UNPROFILED_STEPS = 3  # compilation and warm-up stay out of a trace
 
 def train_and_evaluate(config: ConfigDict, folder: PathLike) -> dict[str, Any]:
     """Trains, or goes on from the folder's latest checkpoint. Gives the summary."""
-    check_config(config, jax.device_count())
+    check_settings(flatten(config), jax.device_count())
     hosts.check_equal_devices()
     path = hosts.together(lambda: locate(folder))
-    hosts.together(lambda: inputs.data_root(config.data))  # without data, make no workdir
+    hosts.together(lambda: splits.data_root(config.data))  # without data, make no workdir
     with ExitStack() as held:
-        hosts.from_leader(lambda: held.enter_context(workdir.claim(path, config)))
-        workdir.check_leader_has_the_run(path)
-        mend = "lower train.batch_size or set train.rematerialize=True"
-        with explain_out_of_memory(mend):
+        hosts.from_leader(lambda: held.enter_context(claim.claim(path, config)))
+        claim.check_leader_has_the_run(path)
+        with explain_out_of_memory("lower train.batch_size or set train.rematerialize=True"):
             Run(config, path).train()
-        return hosts.from_leader(lambda: workdir.write_summary(path))
+        return hosts.from_leader(lambda: record.write_summary(path))
 
 
 class Run:
+    """One launch of a training run. Every host makes one, and the leader's writes the workdir."""
+
     def __init__(self, config: ConfigDict, folder: Path):
         self.config, self.folder = config, folder
         data, train = config.data, config.train
-        self.training, self.validation = hosts.together(lambda: inputs.load_data(data))
-        self.digest = inputs.digest(self.training, self.validation)
-        inputs.check_same_on_every_host(self.digest)
+        self.training, self.validation = hosts.together(lambda: splits.load_data(data))
         rows = self.training.rows
+        self.digest = splits.digest(rows, self.validation.rows)
+        hosts.check_same_data(self.digest)
         self.sampler = ClipSampler(
             rows, train.batch_size, data.clip_length, config.seed, data.balance
         )
         self.steps_per_epoch = train.steps_per_epoch or self.sampler.steps_per_pass
 
         start = hosts.from_leader(self._find_start)
-        self.spec = start.model.spec
-        learnt = inputs.labels_learnt(rows, config.loss).union(start.model.trained)
-        self.trained = tuple(name for name in LABEL_NAMES if name in learnt)
-        inputs.check_can_score(self.validation.rows, self.trained)
+        self.spec, self.trained = start.model.spec, start.model.trained
         self.steps = range(start.step, train.epochs * self.steps_per_epoch)
-        self.copied, self.by_frame = shardings(jax.devices())
-        state = TrainState.create(
-            self.spec, start.model.weights, config.model.freeze_backbone, train.average_decay > 0
-        )
+        weights = {}
+        if config.loss.class_weights:
+            weights = balanced_weights(rows.labels, rows.label_set, self.sampler.exposure())
+        self.train_step = TrainStep(self.spec, config, weights, self.steps.stop, jax.devices())
+
+        self.replicated, self.sharded = shardings(jax.devices())
+        state = TrainState.create(self.spec, start.model.weights, config, self.train_step.optimizer)
         self.state = self._to_devices(state.restore(start.training) if start.step else state)
         hosts.from_leader(partial(self._record_launch, start))
-        workdir.warn_unless_shared(folder)
-
-        weights = ClassWeights()
-        if config.loss.class_weights:
-            weights = ClassWeights.from_labels(rows.labels, self.sampler.exposure())
-        self.train_step = make_train_step(
-            self.spec, config, weights, self.steps.stop, jax.devices()
-        )
+        claim.warn_unless_shared(folder)
         self.metrics: MetricsLog | None = None  # the leader alone has one, and a saver
 
     def _find_start(self) -> Checkpoint:
-        return latest_checkpoint(self.folder) or Checkpoint(0, initial_model(self.config), {})
+        if checkpoint := latest_checkpoint(self.folder):
+            record.check_same_data(self.folder, self.digest)
+            return checkpoint
+        return Checkpoint(0, initial_model(self.config, self.training.rows.label_set), {})
 
     def _record_launch(self, start: Checkpoint) -> None:
-        self.record = workdir.record_launch(self.folder, self.config, self.digest, start)
+        self.record = record.record_launch(self.folder, self.config, self.digest, start)
         overview = parameter_overview.get_parameter_overview(
             start.model.weights, include_stats=False
         )
@@ -108,7 +109,8 @@ class Run:
 
     def _to_devices(self, tree: Any) -> Any:
         # Copies, because a step overwrites its state, and a CPU device would share NumPy's memory.
-        return jax.make_array_from_process_local_data(self.copied, jax.tree.map(np.array, tree))
+        copies = jax.tree.map(np.array, tree)
+        return jax.make_array_from_process_local_data(self.replicated, copies)
 
     def train(self) -> None:
         if not self.steps:
@@ -117,10 +119,7 @@ class Run:
         with ExitStack() as held:
             stop_asked = held.enter_context(stop_requests())
             hosts.from_leader(lambda: self._open_outputs(held))
-            schedule = jax.jit(learning_rate_schedule(train.learning_rate, self.steps.stop))
-            progress = Progress(
-                self.steps, self.steps_per_epoch, train.batch_size, schedule, self.metrics
-            )
+            progress = Progress(self.steps, self.steps_per_epoch, train.batch_size, self.metrics)
             held.callback(progress.bar.close)
             saved_at = time.monotonic()
             for step in held.enter_context(closing(self._take_steps(progress))):
@@ -156,34 +155,45 @@ class Run:
     def _take_steps(self, progress: Progress) -> Generator[int, None, None]:
         """Yields each step's number once it is queued on the devices."""
         train = self.config.train
-        no_losses = losses = self._to_devices(Losses.empty())
         key = self._to_devices(jax.random.PRNGKey(self.config.seed))
-        batches = inputs.batches(self.training, self.sampler, self.steps, self.by_frame)
+        batches = load_batches(self.training, self.sampler, self.steps, self.sharded)
         first_traced = min(self.steps.start + UNPROFILED_STEPS, self.steps.stop - 1)
         with closing(batches), ExitStack() as trace:
             for step, batch in enumerate(batches, self.steps.start + 1):
                 if step == self.steps.start + 1:
-                    compiled = self.train_step.lower(self.state, losses, batch, key).compile()
-                    check_host_memory(compiled)
+                    compiled = self._compile(batch, key)
                     progress.begin()
                 if train.profile_steps and step == first_traced + 1 and self.metrics:
                     trace.enter_context(jax.profiler.trace(plain_path(self.metrics.tensorboard)))
-                self.state, losses, outcome = compiled(self.state, losses, batch, key)
-                logs = step % train.log_every == 0 or step % self.steps_per_epoch == 0
-                progress.follow(step, outcome, losses if logs else None)
-                losses = no_losses if logs else losses
+                self.state, outcome = compiled(self.state, batch, key)
+                logged = step % train.log_every == 0 or step % self.steps_per_epoch == 0
+                progress.follow(step, outcome, logged)
                 if train.profile_steps and step == first_traced + train.profile_steps:
                     progress.catch_up()
                     trace.close()
                 yield step
 
+    def _compile(self, batch: Batch, key: jax.Array) -> Any:
+        """Tracing also tells which tasks the loss has a term for, and so what the run trains."""
+        lowered = self.train_step.jitted.lower(self.state, batch, key)
+        _, outcome = lowered.out_info
+        label_set = self.spec.label_set
+        tasks = [t for t in label_set.tasks if t in outcome.terms and self.config.loss[t]]
+        learnt = labels_learnt(self.training.rows, tasks).union(self.trained)
+        self.trained = tuple(name for name in label_set.label_names if name in learnt)
+        check_can_score(self.validation.rows, self.trained)
+        compiled = lowered.compile()
+        check_host_memory(compiled)
+        return compiled
+
     def _checkpoint(self, step: int, progress: Progress) -> Checkpoint:
         """At an epoch's end, the model is validated first."""
         progress.catch_up()
         state = jax.tree.map(np.array, jax.device_get(self.state))
-        mirror, precision = self.config.eval.mirror, self.config.train.precision
-        model = SavedModel(
-            self.spec, state.model_weights, mirror=mirror, precision=precision, trained=self.trained
+        model = dataclasses.replace(
+            SavedModel.untuned(self.spec, state.model_weights, self.trained),
+            mirror=self.config.eval.mirror,
+            precision=self.config.train.precision,
         )
         scores = None
         if step % self.steps_per_epoch == 0:
@@ -194,6 +204,6 @@ class Run:
 
     def _save(self, checkpoint: Checkpoint, last: bool) -> None:
         assert self.metrics
-        workdir.check_not_taken_over(self.folder, self.record)
+        claim.check_not_taken_over(self.folder, self.record)
         self.metrics.publish(last)
         self.saver.offer(checkpoint, last)

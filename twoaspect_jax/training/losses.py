@@ -7,66 +7,78 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array
+from ml_collections import ConfigDict
 
-from twoaspect_jax.labels import (
-    AU,
-    AUS,
-    EXPRESSION,
-    EXPRESSIONS,
-    LABEL_AU,
-    LABEL_EXPRESSION,
-    LABEL_VA,
-    VA,
-)
-from twoaspect_jax.model.precision import products_in
+from twoaspect_jax.labels import LabelSet
+from twoaspect_jax.model.network import Stages
+
+ClassWeights = dict[str, np.ndarray]  # by task, one for each output
 
 
-class ClassWeights(NamedTuple):
-    expressions: np.ndarray = np.ones(len(EXPRESSIONS), np.float32)
-    au_positives: np.ndarray = np.ones(len(AUS), np.float32)
+class Target(NamedTuple):
+    """One task's labels for a batch."""
 
-    @classmethod
-    def from_labels(cls, labels: np.ndarray, exposure: np.ndarray | None = None) -> "ClassWeights":
-        """The largest class's count over each class's; an AU's negatives over its positives.
-
-        A row counts as often as its `exposure` says that it is shown; by default, once.
-        """
-
-        def count(matches: np.ndarray) -> np.ndarray:
-            counts = matches.sum(axis=0) if exposure is None else exposure @ matches
-            return np.where(counts > 0, counts, 1).astype(np.float32)
-
-        classes = count(labels[:, [LABEL_EXPRESSION]] == np.arange(len(EXPRESSIONS)))
-        aus = labels[:, LABEL_AU]
-        return cls(classes.max() / classes, count(aus == 0) / count(aus == 1))
+    values: Array  # [frames, 2 or AUs], or the expression's index as [frames]; 0 where missing
+    known: Array  # bool, of the same shape
+    class_weights: Array  # of each expression, or of each AU's positives; ones for VA
 
 
-@products_in(jnp.float32)
-def task_losses(logits: Array, labels: Array, weights: ClassWeights) -> dict[str, Array]:
-    """From [frames, 22] logits and [frames, 15] labels. A task without labels costs nothing."""
-    known, labels = ~jnp.isnan(labels), jnp.nan_to_num(labels)
-
-    expressions = labels[:, LABEL_EXPRESSION].astype(int)
-    entropy = optax.softmax_cross_entropy_with_integer_labels(logits[:, EXPRESSION], expressions)
-    importance = known[:, LABEL_EXPRESSION] * jnp.asarray(weights.expressions)[expressions]
-
-    au, on = logits[:, AU], labels[:, LABEL_AU]
-    binary = weights.au_positives * on * jax.nn.softplus(-au) + (1 - on) * jax.nn.softplus(au)
-    return {
-        "va": concordance_loss(logits[:, VA], labels[:, LABEL_VA], known[:, LABEL_VA]).sum(),
-        "expression": _mean(entropy, importance),
-        "au": _mean(binary.ravel(), known[:, LABEL_AU].ravel()),
-    }
+def paper_loss(config: ConfigDict, stages: Stages, targets: dict[str, Target]) -> dict[str, Array]:
+    """A term for each task. One without labels in the batch costs nothing."""
+    losses = {"va": concordance_loss, "expression": cross_entropy, "au": binary_cross_entropy}
+    return {task: losses[task](stages["smoothed"][task], targets[task]) for task in targets}
 
 
-def concordance_loss(x: Array, y: Array, known: Array) -> Array:
-    """1 - CCC for each column, or 0 where fewer than two frames have its label."""
-    x_mean, y_mean = _mean(x, known), _mean(y, known)
-    covariance = _mean((x - x_mean) * (y - y_mean), known)
-    spread = _mean((x - x_mean) ** 2 + (y - y_mean) ** 2, known) + (x_mean - y_mean) ** 2
-    return jnp.where(known.sum(axis=0) > 1, 1 - 2 * covariance / (spread + 1e-8), 0)
+def concordance_loss(x: Array, target: Target) -> Array:
+    """The sum of 1 - CCC over the columns whose label at least two frames have."""
+    y, known = target.values, target.known
+    x_mean, y_mean = weighted_mean(x, known), weighted_mean(y, known)
+    covariance = weighted_mean((x - x_mean) * (y - y_mean), known)
+    variances = weighted_mean((x - x_mean) ** 2 + (y - y_mean) ** 2, known)
+    ccc = 2 * covariance / (variances + (x_mean - y_mean) ** 2 + 1e-8)
+    return jnp.where(known.sum(axis=0) > 1, 1 - ccc, 0).sum()
 
 
-def _mean(values: Array, weights: Array) -> Array:
+def cross_entropy(logits: Array, target: Target) -> Array:
+    losses = optax.softmax_cross_entropy_with_integer_labels(logits, target.values)
+    return weighted_mean(losses, target.known * target.class_weights[target.values])
+
+
+def binary_cross_entropy(logits: Array, target: Target) -> Array:
+    if_on, if_off = target.class_weights * jax.nn.softplus(-logits), jax.nn.softplus(logits)
+    losses = target.values * if_on + (1 - target.values) * if_off
+    return weighted_mean(losses.ravel(), target.known.ravel())
+
+
+def weighted_mean(values: Array, weights: Array) -> Array:
+    """Over the first axis; 0 where every weight is."""
     total = weights.sum(axis=0)
     return (values * weights).sum(axis=0) / jnp.where(total > 0, total, 1)
+
+
+def make_targets(labels: Array, label_set: LabelSet, weights: ClassWeights) -> dict[str, Target]:
+    """From [frames, labels]. A task that `weights` lacks gets ones."""
+    targets = {}
+    for task in label_set.tasks:
+        columns = labels[:, label_set.label_slices[task]]
+        values, known = jnp.nan_to_num(columns), ~jnp.isnan(columns)
+        if task == "expression":
+            values, known = values[:, 0].astype(int), known[:, 0]
+        ones = np.ones(len(label_set.names_of(task)), np.float32)
+        targets[task] = Target(values, known, jnp.asarray(weights.get(task, ones)))
+    return targets
+
+
+def balanced_weights(labels: np.ndarray, label_set: LabelSet, exposure: np.ndarray) -> ClassWeights:
+    """The largest class's count over each class's; an AU's negatives over its positives.
+
+    A row counts as often as its `exposure` says that it is shown.
+    """
+
+    def count(matches: np.ndarray) -> np.ndarray:
+        counts = exposure @ matches
+        return np.where(counts > 0, counts, 1).astype(np.float32)
+
+    expression, aus = (labels[:, label_set.label_slices[task]] for task in ("expression", "au"))
+    classes = count(expression == np.arange(len(label_set.expressions)))
+    return {"expression": classes.max(initial=0) / classes, "au": count(aus == 0) / count(aus == 1)}

@@ -9,7 +9,7 @@ from typing import Any
 
 from twoaspect_jax.buckets import in_bucket
 from twoaspect_jax.files import write_text
-from twoaspect_jax.training.workdir import METRICS, read_metrics
+from twoaspect_jax.workdir import METRICS, read_metrics
 
 
 class MetricsLog:

@@ -4,11 +4,12 @@ import logging
 import math
 import time
 from collections import deque
-from collections.abc import Callable
 from typing import Any
 
-from tqdm import tqdm
+import jax
+import numpy as np
 
+from twoaspect_jax.progress import progress_bar
 from twoaspect_jax.scoring.metrics import HEADLINE
 from twoaspect_jax.training import hosts
 from twoaspect_jax.training.metrics_log import MetricsLog
@@ -28,19 +29,19 @@ class Progress:
         steps: range,
         steps_per_epoch: int,
         batch_size: int,
-        schedule: Callable[[int], Any],
         metrics: MetricsLog | None,
     ):
         self._steps_per_epoch, self._batch_size = steps_per_epoch, batch_size
-        self._schedule, self._metrics = schedule, metrics
-        self._pending: deque[tuple[int, Outcome, Any]] = deque()
+        self._metrics = metrics
+        self._pending: deque[tuple[int, Outcome, bool]] = deque()
+        self._unlogged: list[Outcome] = []
         self._logged = steps.start, time.monotonic()
         self._skipped_in_a_row = 0
-        self.bar = tqdm(
-            desc="Training",
+        self.bar = progress_bar(
+            "Training",
+            "frames",
             initial=steps.start * batch_size,
             total=steps.stop * batch_size,
-            unit=" frames",
             mininterval=1,
             smoothing=0.05,
             disable=not hosts.is_leader(),
@@ -57,24 +58,25 @@ class Progress:
         log.info("Compiled the train step in %.0f s.", time.monotonic() - self._logged[1])
         self._logged = self._logged[0], time.monotonic()
 
-    def follow(self, step: int, outcome: Outcome, losses: Any | None) -> None:
-        """`losses` are the totals since they were last given, at steps that are to be logged."""
-        figures = losses and losses.compute() | {"learning_rate": self._schedule(step - 1)}
-        if figures and outcome.loss_scale is not None:
-            figures["loss_scale"] = outcome.loss_scale
-        self._pending.append((step, outcome, figures))
+    def follow(self, step: int, outcome: Outcome, logged: bool) -> None:
+        """A `logged` step gets the mean losses of the steps since the last such one."""
+        jax.copy_to_host_async(outcome)
+        self._pending.append((step, outcome, logged))
         self.catch_up(STEPS_AHEAD)
 
     def catch_up(self, lag: int = 0) -> None:
         while len(self._pending) > lag:
-            step, outcome, figures = self._pending.popleft()
+            step, outcome, logged = self._pending.popleft()
+            outcome = jax.device_get(outcome)
             self._skipped_in_a_row = 0 if outcome.taken else self._skipped_in_a_row + 1
             # In float16, a lone overflow is how the loss scale finds its ceiling.
             if self._skipped_in_a_row == (1 if outcome.loss_scale is None else 2):
                 log.warning("Step %d was skipped: its loss or gradient is not finite.", step)
             self.bar.update(self._batch_size)
-            if figures:
-                self._log(step, {name: float(value) for name, value in figures.items()})
+            self._unlogged.append(outcome)
+            if logged:
+                self._log(step, _figures(self._unlogged))
+                self._unlogged = []
 
     def log_validation(self, step: int, scores: dict[str, Any]) -> None:
         figures = {name: scores[name] for name in (*HEADLINE, "accuracy_expression")}
@@ -96,3 +98,19 @@ class Progress:
                 name: value if math.isfinite(value) else None for name, value in figures.items()
             }
             self._metrics.write("train", step, epoch, finite)
+
+
+def _figures(outcomes: list[Outcome]) -> dict[str, float]:
+    """The mean losses of the steps that were taken, and the last step's rate and loss scale."""
+    last, taken = outcomes[-1], [outcome for outcome in outcomes if outcome.taken]
+
+    def mean(losses: list[Any]) -> float:
+        return float(np.mean(losses)) if losses else math.nan
+
+    figures = {"loss": mean([outcome.loss for outcome in taken])}
+    for name in last.terms:
+        figures[f"loss_{name}"] = mean([outcome.terms[name] for outcome in taken])
+    figures["learning_rate"] = float(last.learning_rate)
+    if last.loss_scale is not None:
+        figures["loss_scale"] = float(last.loss_scale)
+    return figures

@@ -2,17 +2,19 @@
 
 import dataclasses
 import logging
+from typing import Any
 
 from ml_collections import ConfigDict
 
-from twoaspect_jax.config import changes
 from twoaspect_jax.errors import UserError
-from twoaspect_jax.model.layers import random_init
-from twoaspect_jax.model.network import TwoAspect, Weights, weights_of
-from twoaspect_jax.model.spec import BACKBONES, ModelSpec
-from twoaspect_jax.weights import hub
+from twoaspect_jax.labels import CHALLENGE, LabelSet
+from twoaspect_jax.model.assembly import Weights, random_weights
+from twoaspect_jax.model.backbones import find_backbone
+from twoaspect_jax.model.spec import ModelSpec
+from twoaspect_jax.settings import DEFAULTS
+from twoaspect_jax.weights import relabelling
 from twoaspect_jax.weights.loading import load_weights
-from twoaspect_jax.weights.saved import SavedModel
+from twoaspect_jax.weights.saved import SavedModel, weight_shapes
 
 log = logging.getLogger(__name__)
 
@@ -20,36 +22,53 @@ log = logging.getLogger(__name__)
 ADJUSTABLE = ("image_size", "smoothing", "time_aware", "initial_state")
 
 
-def initial_model(config: ConfigDict) -> SavedModel:
-    """Seeded random weights, overlaid with what model.weights names."""
-    settings = config.model.to_dict()
-    source = settings.pop("weights")
-    del settings["freeze_backbone"]
-    spec = ModelSpec(**settings)
-    backbone = BACKBONES[spec.backbone]
-    spec = dataclasses.replace(spec, mean=backbone.mean, std=backbone.std)
+def initial_model(config: ConfigDict, label_set: LabelSet = CHALLENGE) -> SavedModel:
+    """What model.weights names, and seeded random weights for the rest."""
+    saved = load_pretrained(config)
+    spec = choose_spec(config, label_set, saved)
+    shapes = weight_shapes(spec)
+    if saved is None:
+        return SavedModel.untuned(spec, random_weights(spec, config.seed), trained=())
 
-    default = backbone.hub_id and hub.SCHEME + backbone.hub_id
-    source = {"default": default, "none": None}.get(source, source)
-    pretrained: Weights = {}
-    trained: tuple[str, ...] = ()
-    if source is not None:
-        try:
-            saved = load_weights(source)
-        except UserError as error:
-            raise UserError(f"model.weights: {error}") from None
-        pretrained = saved.weights
-        if saved.whole:
-            asked = {
-                name: settings[name] for name in ADJUSTABLE if f"model.{name}" in changes(config)
-            }
-            spec, trained = dataclasses.replace(saved.spec, **asked), saved.trained
-        else:
-            fixed = {name: getattr(saved.spec, name) for name in ("backbone", "mean", "std")}
-            spec = dataclasses.replace(spec, **fixed)
-        for name, value in settings.items():
-            if getattr(spec, name) != value:
-                log.info("model.%s is %s, as in %s.", name, getattr(spec, name), source)
-    fresh = weights_of(TwoAspect(spec, random_init(config.seed)))
-    weights = {name: pretrained.get(name, array) for name, array in fresh.items()}
-    return SavedModel(spec, weights, trained=trained)
+    weights: Weights = {name: array for name, array in saved.weights.items() if name in shapes}
+    relabelled = saved.whole and saved.spec.label_set != label_set
+    given = weights.keys() - relabelling.BY_OUTPUT.keys() if relabelled else weights.keys()
+    if given != shapes.keys():
+        fresh = random_weights(spec, config.seed, given)
+        weights |= fresh | relabelling.relabel_weights(saved, label_set, fresh)
+    return SavedModel.untuned(spec, weights, relabelling.relabel_trained(saved, label_set))
+
+
+def choose_spec(config: ConfigDict, label_set: LabelSet, saved: SavedModel | None) -> ModelSpec:
+    """The config's, except for what pretrained weights decide."""
+    asked = {name: config.model[name] for name in ModelSpec().settings()}
+    if not asked["image_size"]:
+        del asked["image_size"]
+
+    if saved and saved.whole:
+        adjusted = {n: asked[n] for n in ADJUSTABLE if config.model[n] != DEFAULTS[f"model.{n}"]}
+        spec = dataclasses.replace(relabelling.relabel_spec(saved.spec, label_set), **adjusted)
+    else:
+        backbone = saved.spec.backbone if saved else config.model.backbone
+        # A file's own size and normalisation come before those of the backbone's entry.
+        source = saved.spec if saved else find_backbone(backbone)
+        settings: dict[str, Any] = (
+            {"image_size": source.image_size} | asked | {"backbone": backbone}
+        )
+        spec = ModelSpec(**settings, mean=source.mean, std=source.std, label_set=label_set)
+    for name, value in asked.items():
+        if getattr(spec, name) != value:
+            log.info("model.%s is %s, as in %s.", name, getattr(spec, name), config.model.weights)
+    return spec
+
+
+def load_pretrained(config: ConfigDict) -> SavedModel | None:
+    source = config.model.weights
+    if source == "default":
+        source = find_backbone(config.model.backbone).weights
+    if source in (None, "none"):
+        return None
+    try:
+        return load_weights(source, likely_backbone=config.model.backbone)
+    except UserError as error:
+        raise UserError(f"model.weights: {error}") from None

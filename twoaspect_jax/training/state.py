@@ -6,64 +6,74 @@ import jax
 import numpy as np
 import optax
 from flax import nnx, struct
+from ml_collections import ConfigDict
 
 from twoaspect_jax.errors import UserError, abridge
-from twoaspect_jax.model.network import TwoAspect, Weights, variables
+from twoaspect_jax.model.assembly import BACKBONE, Weights, abstract_model, weights_of
 from twoaspect_jax.model.spec import ModelSpec
 from twoaspect_jax.training import loss_scale
-from twoaspect_jax.weights.saved import BACKBONE, misfits
+from twoaspect_jax.weights.saved import misfits
 
 
 class TrainState(struct.PyTreeNode):
+    """Every field is replicated on the devices. Their names are those in a checkpoint."""
+
     step: Any
     params: Weights
-    statistics: Weights  # batch norm's running ones
-    frozen: Weights
-    average: Weights  # of params and statistics; empty unless train.average_decay is set
-    adam: optax.ScaleByAdamState
+    batch_stats: Weights
+    frozen: Weights  # a frozen backbone's weights, and any constant arrays
+    ema: Weights  # of params and batch_stats; empty unless train.average_decay is set
+    opt_state: optax.OptState
     skipped: Any  # steps whose loss or gradient was not finite
     loss_scale: Any  # lifts float16's gradients out of underflow; unused in other precisions
 
     @classmethod
     def create(
-        cls, spec: ModelSpec, weights: Weights, freeze_backbone: bool, average: bool
+        cls,
+        spec: ModelSpec,
+        weights: Weights,
+        config: ConfigDict,
+        optimizer: optax.GradientTransformation,
     ) -> "TrainState":
-        frozen = {n: w for n, w in weights.items() if freeze_backbone and n.startswith(BACKBONE)}
-        model = TwoAspect(spec)
-        params, statistics = (
-            {name: weights[name] for name in variables(model, kind) if name not in frozen}
-            for kind in (nnx.Param, nnx.BatchStat)
-        )
-        zero, moments = np.zeros((), np.int32), jax.tree.map(np.zeros_like, params)
+        def trained(kind: type[nnx.Variable]) -> Weights:
+            names = list(weights_of(abstract_model(spec), kind))
+            if config.model.freeze_backbone:
+                names = [name for name in names if not name.startswith(BACKBONE)]
+            return {name: weights[name] for name in names}
+
+        params, batch_stats = trained(nnx.Param), trained(nnx.BatchStat)
+        changing = params | batch_stats
         return cls(
-            step=zero,
+            step=np.zeros((), np.int32),
             params=params,
-            statistics=statistics,
-            frozen=frozen,
-            average=params | statistics if average else {},
-            adam=optax.ScaleByAdamState(zero, moments, moments),
-            skipped=zero,
+            batch_stats=batch_stats,
+            frozen={name: array for name, array in weights.items() if name not in changing},
+            ema=changing if config.train.average_decay else {},
+            opt_state=jax.jit(optimizer.init)(params),
+            skipped=np.zeros((), np.int32),
             loss_scale=np.array(loss_scale.INITIAL, np.float32),
         )
 
     @property
     def model_weights(self) -> Weights:
         """Those that are validated and predicted with."""
-        return self.frozen | (self.average or self.params | self.statistics)
+        return self.frozen | (self.ema or self.params | self.batch_stats)
 
     def training_arrays(self) -> Weights:
         """What a checkpoint needs beside model_weights."""
-        held: dict[str, Any] = {"average": {}} if self.average else {"params": {}, "statistics": {}}
-        leaves = jax.tree.leaves_with_path(self.replace(frozen={}, **held))
-        return {_name(path): leaf for path, leaf in leaves}
+        if self.ema:
+            rest = self.replace(frozen={}, ema={})
+        else:
+            rest = self.replace(frozen={}, params={}, batch_stats={})
+        return {_name(path): leaf for path, leaf in jax.tree.leaves_with_path(rest)}
 
     def restore(self, training_arrays: Weights) -> "TrainState":
         """Completes a state that was created from a checkpoint's model_weights."""
         shapes = {name: np.shape(array) for name, array in self.training_arrays().items()}
         if unfit := misfits(training_arrays, shapes):
             raise UserError(
-                "The latest checkpoint does not fit this run, and was left as it is. These arrays "
-                f"are missing, unknown or of another shape:\n{abridge(unfit)}"
+                "The latest checkpoint does not fit this run or its optimiser, and was left as it "
+                f"is. These arrays are missing, unknown or of another shape:\n{abridge(unfit)}"
             )
         return jax.tree.map_with_path(lambda p, leaf: training_arrays.get(_name(p), leaf), self)
 

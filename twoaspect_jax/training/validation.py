@@ -1,17 +1,18 @@
-"""Scores a model on every validation row, with the rows shared among the hosts."""
+"""Scores a model on every validation row, with the rows sharded over the hosts."""
 
 import dataclasses
+from collections.abc import Collection, Sequence
 from typing import Any
 
+import numpy as np
 from ml_collections import ConfigDict
 
+from twoaspect_jax.data.annotations import Rows
 from twoaspect_jax.data.dataset import PreparedSplit
-from twoaspect_jax.data.timeline import Timeline
 from twoaspect_jax.errors import UserError
 from twoaspect_jax.inference.predictor import NotFinite, Predictor
-from twoaspect_jax.inference.rows import frame_logits, row_outputs
-from twoaspect_jax.scoring.metrics import full_score
-from twoaspect_jax.scoring.thresholds import Thresholds, decide
+from twoaspect_jax.inference.rows import predict_rows
+from twoaspect_jax.scoring.thresholds import Thresholds
 from twoaspect_jax.training import hosts
 from twoaspect_jax.weights.saved import SavedModel
 
@@ -20,20 +21,37 @@ def validate(
     model: SavedModel, split: PreparedSplit, config: ConfigDict
 ) -> tuple[SavedModel, dict[str, Any]]:
     """Gives the model with its thresholds, and its scores."""
-    rows, timeline = split.rows, Timeline.of(split.rows)
     predictor = Predictor([model], config.eval.batch_size)
-    images = len(timeline.source)
-    share = frame_logits(
-        predictor, split, timeline.source[hosts.my_share(images)], hosts.is_leader()
-    )
     try:
-        outputs = row_outputs(predictor, timeline, hosts.join_shares(share, images))
+        results = predict_rows(predictor, split, hosts.map_shards, hosts.is_leader())
     except NotFinite:
         raise UserError(
             "The model's outputs are no longer finite. Earlier checkpoints are kept; start a run "
             "with a lower train.learning_rate, or with train.precision=float32."
         ) from None
     if config.eval.tune_thresholds:
-        model = dataclasses.replace(model, thresholds=Thresholds.tune(rows, outputs))
-    predictions = decide(outputs, model.thresholds.for_videos(rows.videos))
-    return model, full_score(rows.labels, predictions, rows.videos)
+        tuned = Thresholds.tune(split.rows, results.outputs)
+        model = dataclasses.replace(model, thresholds=tuned)
+        results = dataclasses.replace(results, thresholds=tuned.for_videos(split.rows.videos))
+    return model, results.scores()
+
+
+def labels_learnt(rows: Rows, tasks: Collection[str]) -> set[str]:
+    """Those of these tasks that the rows have. A CCC needs two values."""
+    counts = (~np.isnan(rows.labels)).sum(axis=0)
+    return {
+        label
+        for (label, task), count in zip(rows.label_set.label_tasks.items(), counts, strict=True)
+        if task in tasks and count >= (2 if task == "va" else 1)
+    }
+
+
+def check_can_score(validation: Rows, trained: Sequence[str]) -> None:
+    label_set = validation.label_set
+    if np.isnan(validation.labels[:, np.isin(label_set.label_names, trained)]).all():
+        raise UserError(
+            f"The validation rows in {validation.path} have no label that this run trains "
+            f"({label_set.in_words(trained)}), so no epoch could be scored. Label the same tasks "
+            "in both splits, and give them a loss weight above 0. A loss.function must name its "
+            f"terms after the tasks that they train: {', '.join(label_set.tasks)}."
+        )

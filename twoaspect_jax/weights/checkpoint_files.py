@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote, unquote
 
 import jax
 import numpy as np
@@ -18,7 +19,7 @@ from absl import flags
 
 from twoaspect_jax.buckets import in_bucket
 from twoaspect_jax.files import plain_path
-from twoaspect_jax.model.network import Weights
+from twoaspect_jax.model.assembly import Weights
 
 RECORD, INVENTORY = "record.json", "files.json"
 
@@ -32,7 +33,7 @@ def read_items(folder: Path, items: list[str]) -> dict[str, Weights]:
     for item in items:
         reader = ocp.Checkpointer(_array_handler(), multiprocessing_options=_first_host_alone())
         with _with_index(plain_path(folder) / item) as source:
-            arrays[item] = rekey(reader.restore(source), "-", "/")
+            arrays[item] = from_disk_names(reader.restore(source))
         if checksum(arrays[item]) != checksums[item]:
             raise ValueError("its checksum differs")
     return arrays
@@ -70,9 +71,16 @@ def is_as_written(folder: Path) -> bool:
         return False
 
 
-def rekey(arrays: Weights, old: str, new: str) -> Weights:
-    """Orbax makes a path of each name, so names hold no slash on disk."""
-    return {name.replace(old, new): np.asarray(array) for name, array in arrays.items()}
+def to_disk_names(arrays: Weights) -> Weights:
+    """Orbax makes a path of each name, so on disk a dash stands for the slash."""
+    named = {}
+    for name, array in arrays.items():
+        named[quote(name).replace("-", "%2D").replace("/", "-")] = np.asarray(array)
+    return named
+
+
+def from_disk_names(arrays: Weights) -> Weights:
+    return {unquote(name.replace("-", "/")): np.asarray(array) for name, array in arrays.items()}
 
 
 def checksum(arrays: Weights) -> int:

@@ -14,10 +14,11 @@ import orbax.checkpoint as ocp
 from twoaspect_jax.buckets import in_bucket
 from twoaspect_jax.errors import UserError, one_line
 from twoaspect_jax.files import write_text
-from twoaspect_jax.model.network import Weights
+from twoaspect_jax.model.assembly import Weights
 from twoaspect_jax.weights.checkpoint_files import is_as_written, read_items, read_record
-from twoaspect_jax.weights.migrations import is_format_1, migrate_checkpoint
-from twoaspect_jax.weights.saved import RUN_RECORD, SavedModel, read_run_record
+from twoaspect_jax.weights.migrations import MIGRATION_ERRORS, is_format_1, migrate_checkpoint
+from twoaspect_jax.weights.saved import SavedModel
+from twoaspect_jax.workdir import RUN_RECORD, read_run_record
 
 log = logging.getLogger(__name__)
 
@@ -49,9 +50,10 @@ def read_checkpoint(workdir: Path, step: int, with_training: bool = True) -> Che
     if is_format_1(record):
         settings = read_run_record(workdir)["config"]
         try:
-            record = migrate_checkpoint(record, settings, arrays["training"])
-        except KeyError as error:
-            raise UserError(f"{folder} or its {RUN_RECORD} lacks {error}; restore it.") from None
+            record, arrays = migrate_checkpoint(record, arrays, settings)
+        except MIGRATION_ERRORS as error:
+            cause = f"{folder} or its {RUN_RECORD} is damaged ({error!r})"
+            raise UserError(f"{cause}; restore it.") from None
     model = SavedModel.from_description(record, arrays["model"], folder)
     return Checkpoint(step, model, arrays.get("training", {}), record["scores"])
 

@@ -1,71 +1,97 @@
-"""Recognises what a PyTorch state dict holds, and converts it."""
+"""Converts a PyTorch state dict. A file is a given architecture only if every tensor fits it."""
 
-import dataclasses
-from typing import Any
+from typing import Any, NamedTuple
 
-from twoaspect_jax.errors import UserError
-from twoaspect_jax.model.spec import BACKBONES, IMAGENET_MEAN, IMAGENET_STD, ModelSpec
-from twoaspect_jax.weights import pytorch_backbones as backbones
-from twoaspect_jax.weights.pytorch_heads import SMM_EMOTIONNET, TWO_ASPECT, Layout, head
-from twoaspect_jax.weights.saved import SavedModel, weight_shapes
-from twoaspect_jax.weights.state_dict import Tensors, Translation
+from twoaspect_jax.errors import UserError, abridge
+from twoaspect_jax.model.assembly import abstract_model
+from twoaspect_jax.model.backbones import all_backbones, find_backbone
+from twoaspect_jax.model.spec import IMAGENET_MEAN, IMAGENET_STD, ModelSpec
+from twoaspect_jax.weights.published_layouts import SMM_EMOTIONNET, TWO_ASPECT, Layout, whole_model
+from twoaspect_jax.weights.saved import SavedModel
+from twoaspect_jax.weights.state_dict import Tensors
+from twoaspect_jax.weights.translation import Translation
 
-# A whole model keeps Inception's layers in a list, where they are known by position.
-INCEPTION_LAYERS = (
-    *("Conv2d_1a_3x3", "Conv2d_2a_3x3", "Conv2d_2b_3x3", "pool", "Conv2d_3b_1x1", "Conv2d_4a_3x3"),
-    *("pool", "Mixed_5b", "Mixed_5c", "Mixed_5d", "Mixed_6a", "Mixed_6b", "Mixed_6c", "Mixed_6d"),
-    "Mixed_6e",
-)
-# What SMM-EmotionNet's tensors do not tell.
-SMM_SETTINGS = {"interaction": "smm", "heads": 8, "image_size": 299, "initial_state": False}
+WHOLE_MODELS = {"a Two-Aspect model": TWO_ASPECT, "SMM-EmotionNet": SMM_EMOTIONNET}
 
 
-def convert(tensors: Tensors, source: object, **settings: Any) -> SavedModel:
-    """`settings` are ModelSpec's fields, for what the tensors' shapes cannot tell."""
+class Attempt(NamedTuple):
+    """The file read as one architecture."""
 
-    def holds(prefix: str) -> bool:
-        return any(key.startswith(prefix) for key in tensors)
-
-    if holds(SMM_EMOTIONNET.backbone):
-        return _whole_model(tensors, source, SMM_EMOTIONNET, SMM_SETTINGS | settings)
-    if holds(TWO_ASPECT.backbone) or holds(TWO_ASPECT.prefix):
-        return _whole_model(tensors, source, TWO_ASPECT, settings)
-    if holds("Mixed_"):
-        name, translate = "inception", backbones.inception_alone
-    elif holds("features."):
-        name, translate = "vgg16", backbones.vgg16
-    elif "embeddings.cls_token" in tensors:
-        sizes = {b.channels: name for name, b in BACKBONES.items() if name.startswith("dinov2")}
-        name = sizes.get(tensors["embeddings.cls_token"].shape[-1], "dinov2_small")
-        translate = backbones.dinov2
-    else:
-        raise UserError(
-            f"{source} holds none of Inception V3, VGG16, DINOv2, a Two-Aspect model and "
-            f"SMM-EmotionNet; its first keys are {list(tensors)[:3]}."
-        )
-    known: dict[str, Any] = {"mean": BACKBONES[name].mean, "std": BACKBONES[name].std}
-    spec = ModelSpec(backbone=name, **known | settings)
-    translation = Translation(tensors, weight_shapes(spec, whole=False))
-    translate(translation)
-    return SavedModel(spec, translation.finish(source), trained=())
+    name: str
+    spec: ModelSpec
+    translation: Translation
 
 
-def _whole_model(
-    tensors: Tensors, source: object, layout: Layout, settings: dict[str, Any]
+def convert(
+    tensors: Tensors, source: object, likely_backbone: str = "", **settings: Any
 ) -> SavedModel:
-    sized_by = {
-        "regions": "AU_attention_map_module.0.bias",
-        "region_width": "AU_Metric_Modules.0.fc.bias",
-        "feedforward": f"{layout.blocks[0]}.linear1.bias",
+    """`settings` are ModelSpec's fields, for what the tensors' shapes cannot tell."""
+    if "backbone" in settings:
+        attempts = [_as_backbone(tensors, settings["backbone"])]
+    else:
+        attempts = _attempts(tensors, likely_backbone, settings)
+    fitting = [attempt for attempt in attempts if not attempt.translation.problems]
+    if not fitting:
+        raise _misfit(source, tensors, attempts)
+    if len(fitting) > 1:
+        raise UserError(
+            f"{source} fits {' and '.join(attempt.name for attempt in fitting)} alike; name one, "
+            "with `twoaspect convert --backbone` or as model.backbone."
+        )
+    name, spec, translation = fitting[0]
+    spec = ModelSpec(**vars(spec) | settings)
+    find_backbone(spec.backbone).check(spec)
+    trained = spec.label_set.label_names if name in WHOLE_MODELS else ()
+    return SavedModel.untuned(spec, translation.weights, trained)
+
+
+def _attempts(tensors: Tensors, likely_backbone: str, settings: dict[str, Any]) -> list[Attempt]:
+    if likely_backbone:
+        likely = _as_backbone(tensors, likely_backbone)
+        if not likely.translation.problems:
+            return [likely]
+    attempts = []
+    for name, layout in WHOLE_MODELS.items():
+        if sizes := _head_sizes(tensors, layout):
+            attempts.append(_as_whole_model(tensors, name, sizes | layout.settings | settings))
+            if not attempts[-1].translation.problems:
+                return attempts  # no backbone has a head's tensors
+    return attempts + [_as_backbone(tensors, name) for name in all_backbones()]
+
+
+def _as_backbone(tensors: Tensors, name: str) -> Attempt:
+    entry = find_backbone(name)
+    spec = ModelSpec(name, image_size=entry.image_size, mean=entry.mean, std=entry.std)
+    translation = Translation(tensors, abstract_model(spec))
+    translation.rename(entry.keys)
+    translation.module("backbone", "")
+    return Attempt(name, spec, translation)
+
+
+def _as_whole_model(tensors: Tensors, name: str, settings: dict[str, Any]) -> Attempt:
+    normalisation: dict[str, Any] = {"mean": IMAGENET_MEAN, "std": IMAGENET_STD}
+    spec = ModelSpec(**normalisation | settings)
+    translation = Translation(tensors, abstract_model(spec))
+    whole_model(translation, spec, WHOLE_MODELS[name])
+    return Attempt(name, spec, translation)
+
+
+def _head_sizes(tensors: Tensors, layout: Layout) -> dict[str, int]:
+    biases = {
+        "regions": f"{layout.prefix}AU_attention_map_module.0.bias",
+        "region_width": f"{layout.prefix}AU_Metric_Modules.0.fc.bias",
+        "feedforward": f"{layout.prefix}{layout.blocks[0]}.linear1.bias",
     }
-    keys = {field: layout.prefix + key for field, key in sized_by.items()}
-    sizes: dict[str, Any] = {
-        field: tensors[key].size for field, key in keys.items() if key in tensors
-    }
-    spec = dataclasses.replace(ModelSpec(mean=IMAGENET_MEAN, std=IMAGENET_STD), **sizes | settings)
-    translation = Translation(tensors, weight_shapes(spec))
-    backbones.inception(
-        translation, lambda name: f"{layout.backbone}.{INCEPTION_LAYERS.index(name)}"
+    return {field: tensors[key].size for field, key in biases.items() if key in tensors}
+
+
+def _misfit(source: object, tensors: Tensors, attempts: list[Attempt]) -> UserError:
+    """Lists the faults against the nearest architecture, if any is near."""
+    near = [a for a in attempts if a.translation.found > len(a.translation.weights) / 2]
+    if near or len(attempts) == 1:
+        name, _, translation = min(near or attempts, key=lambda a: len(a.translation.problems))
+        return UserError(f"{source} does not fit {name}:\n{abridge(translation.problems)}")
+    return UserError(
+        f"{source} fits none of {', '.join([*WHOLE_MODELS, *all_backbones()])}. Its first keys are "
+        f"{list(tensors)[:3]}. For a backbone of your own, see docs/extending.md."
     )
-    head(translation, spec, layout)
-    return SavedModel(spec, translation.finish(source))

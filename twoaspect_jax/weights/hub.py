@@ -10,25 +10,28 @@ from pathlib import Path
 import safetensors
 
 from twoaspect_jax.errors import UserError, one_line
+from twoaspect_jax.model.backbones import all_backbones
 
 log = logging.getLogger(__name__)
 
 SCHEME = "hf://"
 HUB_ID = re.compile(r"(?P<owner>\w[\w.-]*)/\w[\w.-]*(@[\w.-]+)?")
 COMMIT = re.compile(r"[0-9a-f]{40}")
-# The commits that were tested, so that a later upload cannot change a run.
-REVISIONS = {
-    "timm/inception_v3.tv_in1k": "393d84cc85c467d8fbc0dc81a65c04e87a32572c",
-    "timm/vgg16.tv_in1k": "b8d8aa2dd860af9233c8c67385a8097fd6c35d3f",
-    "facebook/dinov2-small": "ed25f3a31f01632728cabb09d1542f84ab7b0056",
-    "facebook/dinov2-base": "f9e44c814b77203eaa57a6bdbbd535f21ede1415",
-    "facebook/dinov2-large": "47b73eefe95e8d44ec3623f8890bd894b6ea2d6c",
-}
 USUAL_FOLDERS = (
     *("runs", "workdirs", "checkpoints", "experiments", "logs", "out", "outputs", "results"),
     *("models", "weights", "exports", "data", "videos", "photos", "images", "tmp"),
 )
 LOG_IN = "log in with `hf auth login`, or set HF_TOKEN"
+
+
+def default_revisions() -> dict[str, str]:
+    """The backbones' repositories, each with the commit that was tested, if its entry pins one."""
+    revisions = {}
+    for backbone in all_backbones().values():
+        if backbone.weights and backbone.weights.startswith(SCHEME):
+            repository, _, revision = backbone.weights.removeprefix(SCHEME).partition("@")
+            revisions[repository] = revision
+    return revisions
 
 
 def is_hub_id(name: str) -> bool:
@@ -38,40 +41,40 @@ def is_hub_id(name: str) -> bool:
     match = HUB_ID.fullmatch(name)
     if not match or Path(name).exists():
         return False
-    if name.partition("@")[0] in REVISIONS:
+    if name.partition("@")[0] in default_revisions():
         return True
     folders = [*USUAL_FOLDERS, *(path.name.lower() for path in Path().iterdir() if path.is_dir())]
     return not difflib.get_close_matches(match["owner"].lower(), folders, cutoff=0.75)
 
 
-def download_folder(hub_id: str, filenames: tuple[str, ...], mend: str) -> Path:
+def download_folder(hub_id: str, filenames: tuple[str, ...], hint: str) -> Path:
     """The cache's folder, with these files of one commit. The id may end in @REVISION."""
     repository, _, revision = hub_id.removeprefix(SCHEME).partition("@")
     for filename in filenames:
-        folder = download(repository, filename, mend, revision).parent
+        folder = download(repository, filename, hint, revision).parent
         if COMMIT.fullmatch(folder.name):
             revision = folder.name
     return folder
 
 
 def download(
-    repository: str, filename: str, mend: str, revision: str = "", sha256: str = ""
+    repository: str, filename: str, hint: str, revision: str = "", sha256: str = ""
 ) -> Path:
     """The client caches the file. A cached copy that has gone bad is replaced."""
-    revision = revision or REVISIONS.get(repository, "main")
-    path = _fetch(repository, filename, revision, mend, again=False)
+    revision = revision or default_revisions().get(repository) or "main"
+    path = _fetch(repository, filename, revision, hint, again=False)
     if not _is_whole(path, sha256):
         log.warning("%s is damaged; fetching it again.", path)
-        path = _fetch(repository, filename, revision, mend, again=True)
+        path = _fetch(repository, filename, revision, hint, again=True)
         if not _is_whole(path, sha256):
             raise UserError(
                 f"{filename} of {repository} arrived damaged, or without the expected SHA-256. "
-                f"Run the command again, or {mend}."
+                f"Run the command again, or {hint}."
             )
     return path
 
 
-def _fetch(repository: str, filename: str, revision: str, mend: str, again: bool) -> Path:
+def _fetch(repository: str, filename: str, revision: str, hint: str, again: bool) -> Path:
     import huggingface_hub
 
     try:
@@ -84,7 +87,7 @@ def _fetch(repository: str, filename: str, revision: str, mend: str, again: bool
         cause, advice = _explain(error, repository)
         raise UserError(
             f"{filename} of {repository} could not be downloaded from Hugging Face: "
-            f"{one_line(cause)}\n{advice}; or {mend}."
+            f"{one_line(cause)}\n{advice}; or {hint}."
         ) from None
 
 
@@ -99,7 +102,7 @@ def _explain(error: BaseException, repository: str) -> tuple[BaseException, str]
         return error, f"Check the name. If the model is private, {LOG_IN}"
     if isinstance(error, errors.HfHubHTTPError) and error.response.status_code == 401:
         return error, f"To get access, {LOG_IN}"
-    return error, "Mend that and run the command again"
+    return error, "Fix that and run the command again"
 
 
 def _is_whole(path: Path, sha256: str) -> bool:

@@ -6,25 +6,22 @@ from pathlib import Path
 from twoaspect_jax.buckets import in_bucket, locate
 from twoaspect_jax.errors import UserError
 from twoaspect_jax.files import PathLike
+from twoaspect_jax.versions import read_json
 from twoaspect_jax.weights import hub
 from twoaspect_jax.weights.convert import convert
-from twoaspect_jax.weights.saved import (
-    CONFIG,
-    RUN_RECORD,
-    TENSORS,
-    SavedModel,
-    read_json,
-    read_model_folder,
-    read_run_record,
-)
+from twoaspect_jax.weights.saved import CONFIG, TENSORS, SavedModel, read_model_folder
 from twoaspect_jax.weights.state_dict import read_state_dict
+from twoaspect_jax.workdir import RUN_RECORD, read_run_record
 
 
-def load_weights(name: PathLike) -> SavedModel:
-    """A whole model or a backbone. A workdir gives its best checkpoint."""
+def load_weights(name: PathLike, likely_backbone: str = "") -> SavedModel:
+    """A whole model or a backbone. A workdir gives its best checkpoint.
+
+    A PyTorch file is tried on `likely_backbone` first.
+    """
     if hub.is_hub_id(str(name)):
-        mend = "give a local folder or file in its place"
-        path = hub.download_folder(str(name), (CONFIG, TENSORS), mend)
+        hint = "give a local folder or file in its place"
+        path = hub.download_folder(str(name), (CONFIG, TENSORS), hint)
     else:
         path = locate(name)
     if (path / RUN_RECORD).exists():
@@ -43,7 +40,7 @@ def load_weights(name: PathLike) -> SavedModel:
             f"{name} is not a model; name a workdir, a folder with {CONFIG} and {TENSORS}, "
             f"or a Hugging Face id, as {hub.SCHEME}OWNER/NAME."
         )
-    return convert(read_state_dict(file), file)
+    return convert(read_state_dict(file), file, likely_backbone)
 
 
 def load_model(name: PathLike) -> SavedModel:

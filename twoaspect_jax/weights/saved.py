@@ -3,27 +3,27 @@
 import dataclasses
 import hashlib
 import json
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import safetensors
 import safetensors.numpy
+from flax import nnx
 
 from twoaspect_jax.errors import UserError, abridge
 from twoaspect_jax.files import whole_or_absent, write_text
-from twoaspect_jax.labels import AUS, EXPRESSIONS, FACE_SIZE, LABEL_NAMES
-from twoaspect_jax.model.network import TwoAspect, Weights, weights_of
+from twoaspect_jax.labels import FACE_SIZE, LabelSet
+from twoaspect_jax.model.assembly import BACKBONE, Weights, abstract_model, weights_of
+from twoaspect_jax.model.backbones import UnknownBackbone
 from twoaspect_jax.model.spec import PRECISIONS, ModelSpec
 from twoaspect_jax.scoring.thresholds import Thresholds
-from twoaspect_jax.weights.migrations import is_format_1, migrate_model_folder
+from twoaspect_jax.versions import FORMAT_VERSION, read_json
+from twoaspect_jax.weights.migrations import MIGRATION_ERRORS, is_format_1, migrate_model_folder
 
-FORMAT_VERSION = 2  # of model folders and workdirs alike; see docs/formats.md
 CONFIG, TENSORS = "config.json", "model.safetensors"
-RUN_RECORD = "run.json"  # what makes a folder a workdir
-BACKBONE = "backbone/"
-LABELS = {"expressions": list(EXPRESSIONS), "action_units": list(AUS)}
 
 
 @dataclass(frozen=True)
@@ -32,10 +32,15 @@ class SavedModel:
 
     spec: ModelSpec
     weights: Weights
-    thresholds: Thresholds = field(default_factory=Thresholds)
+    trained: tuple[str, ...]  # the outputs of other labels are never shown
+    thresholds: Thresholds
     mirror: bool = False  # whether predictions average each face with its mirror image
     precision: str = "auto"  # its run's train.precision, in which it was validated
-    trained: tuple[str, ...] = LABEL_NAMES  # the outputs of other labels are never shown
+
+    @classmethod
+    def untuned(cls, spec: ModelSpec, weights: Weights, trained: tuple[str, ...]) -> "SavedModel":
+        """With every AU's threshold at 0.5."""
+        return cls(spec, weights, trained, Thresholds([0.5] * len(spec.label_set.action_units)))
 
     @property
     def whole(self) -> bool:
@@ -44,10 +49,11 @@ class SavedModel:
     def describe(self) -> dict[str, Any]:
         """Everything but the weights, as JSON."""
         model = dataclasses.asdict(self.spec)
+        labels = model.pop("label_set")
         preprocessing = {name: model.pop(name) for name in ("image_size", "mean", "std")}
         return {
             "format_version": FORMAT_VERSION,
-            "labels": LABELS,
+            "labels": labels,
             "trained": self.trained,
             "preprocessing": {"face_size": FACE_SIZE, **preprocessing},
             "model": model,
@@ -61,78 +67,64 @@ class SavedModel:
         try:
             model = cls._from_json(description, weights)
             wanted = weight_shapes(model.spec, model.whole)
-        except (KeyError, MemoryError, TypeError, UserError, ValueError) as error:
+        except UnknownBackbone as error:
+            raise UserError(f"{source}: {error}") from None
+        except (KeyError, OverflowError, TypeError, UserError, ValueError) as error:
             cause = f"it lacks {error}" if isinstance(error, KeyError) else error
             raise UserError(f"{source} has a damaged description ({cause}); restore it.") from None
         if names := misfits(weights, wanted):
             raise UserError(
-                f"{source}: these weights do not fit its description:\n{abridge(names)}"
+                f"{source}: these weights do not fit its description, or the code of its backbone, "
+                f"{model.spec.backbone}:\n{abridge(names)}"
             )
         return model
 
     @classmethod
     def _from_json(cls, description: Any, weights: Weights) -> "SavedModel":
-        size, mean, std = (description["preprocessing"][k] for k in ("image_size", "mean", "std"))
-        spec = ModelSpec(**description["model"], image_size=size, mean=tuple(mean), std=tuple(std))
+        preprocessing, settings = description["preprocessing"], dict(description["model"])
+        label_set = LabelSet.from_json(description["labels"])
+        spec = ModelSpec(
+            au_tokens=tuple(settings.pop("au_tokens", ())),
+            image_size=preprocessing["image_size"],
+            mean=tuple(preprocessing["mean"]),
+            std=tuple(preprocessing["std"]),
+            label_set=label_set,
+            **settings,
+        )
         mirror, precision, trained = (description[k] for k in ("mirror", "precision", "trained"))
+        thresholds = Thresholds(**description["thresholds"])
         valid = {
-            "labels": description["labels"] == LABELS,
             "mirror": isinstance(mirror, bool),
             "precision": precision in PRECISIONS,
-            "trained": isinstance(trained, list) and set(trained) <= set(LABEL_NAMES),
-            "preprocessing": description["preprocessing"]["face_size"] == FACE_SIZE,
+            "trained": isinstance(trained, list) and set(trained) <= set(label_set.label_names),
+            "preprocessing": preprocessing["face_size"] == FACE_SIZE,
+            "thresholds": len(thresholds.au) == len(label_set.action_units),
         }
         for name, is_valid in valid.items():
             if not is_valid:
                 raise ValueError(f"{name} is {description[name]!r}")
-        thresholds = Thresholds(**description["thresholds"])
-        return cls(spec, weights, thresholds, mirror, precision, tuple(trained))
+        return cls(spec, weights, tuple(trained), thresholds, mirror, precision)
 
 
 def weight_shapes(spec: ModelSpec, whole: bool = True) -> dict[str, tuple[int, ...]]:
-    weights = weights_of(TwoAspect(spec))
-    return {name: w.shape for name, w in weights.items() if whole or name.startswith(BACKBONE)}
+    """A backbone alone has only what a PyTorch file would: parameters and batch statistics."""
+    model = abstract_model(spec)
+    if whole:
+        return {name: array.shape for name, array in weights_of(model).items()}
+    learnt = weights_of(model.backbone, (nnx.Param, nnx.BatchStat))
+    return {BACKBONE + name: array.shape for name, array in learnt.items()}
 
 
-def misfits(arrays: Weights, shapes: dict[str, tuple[int, ...]]) -> list[str]:
+def misfits(arrays: Weights, shapes: Mapping[str, tuple[int, ...]]) -> list[str]:
     """The names of the arrays that are missing, unknown or of another shape."""
     found = {name: np.shape(array) for name, array in arrays.items()}
-    return sorted({name for name, _ in found.items() ^ shapes.items()})
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    """One of this package's JSON files; refused if a later release wrote it."""
-    try:
-        content = dict(json.loads(path.read_text(encoding="utf-8-sig")))
-    except (RecursionError, TypeError, ValueError) as error:
-        raise UserError(f"{path} is damaged ({error}); restore it.") from None
-    version = content.get("format_version", FORMAT_VERSION)
-    if not isinstance(version, int):
-        raise UserError(f"{path} is damaged (format_version is {version!r}); restore it.")
-    if version > FORMAT_VERSION:
-        raise UserError(
-            f"{path} has format version {version}, and this release reads up to "
-            f"{FORMAT_VERSION}; upgrade twoaspect-jax."
-        )
-    return content
-
-
-def read_run_record(workdir: Path) -> dict[str, Any]:
-    path = workdir / RUN_RECORD
-    if not path.exists():
-        raise UserError(f"{workdir} has no {RUN_RECORD}; name the workdir of a training run.")
-    record = read_json(path)
-    for name, kind in {"config": dict, "data_digest": str, "launches": list}.items():
-        if not isinstance(record.get(name), kind):
-            raise UserError(f"{path} lacks {name!r}: it is damaged, or another program's.")
-    return record
+    return sorted(name for name in {*found, *shapes} if found.get(name) != shapes.get(name))
 
 
 def read_model_folder(folder: Path) -> SavedModel:
     description, tensors = read_json(folder / CONFIG), (folder / TENSORS).read_bytes()
-    if is_format_1(description):
-        description = migrate_model_folder(description)
-    elif description.get("sha256") != hashlib.sha256(tensors).hexdigest():
+    checksum = hashlib.sha256(tensors).hexdigest()
+    if not is_format_1(description) and description.get("sha256") != checksum:
         raise UserError(
             f"{folder / TENSORS} is damaged: its SHA-256 is not the one in {CONFIG}; "
             "fetch both again."
@@ -141,6 +133,11 @@ def read_model_folder(folder: Path) -> SavedModel:
         weights = safetensors.numpy.load(tensors)
     except safetensors.SafetensorError as error:
         raise UserError(f"{folder / TENSORS} is damaged ({error}); fetch it again.") from None
+    if is_format_1(description):
+        try:
+            description, weights = migrate_model_folder(description, weights)
+        except MIGRATION_ERRORS as error:
+            raise UserError(f"{folder / CONFIG} is damaged ({error!r}); restore it.") from None
     return SavedModel.from_description(description, weights, folder / CONFIG)
 
 

@@ -1,0 +1,339 @@
+"""docs/extending.md: its example files, its snippets, and the rules that it states."""
+
+import json
+import re
+import shutil
+import subprocess
+import sys
+
+import jax
+import numpy as np
+import pytest
+import safetensors.numpy
+from flax import nnx
+from PIL import Image
+from support import EXAMPLES, TESTS, optional, random_faces, tiny_config, tiny_flags, tiny_model
+from test_train_step import BATCH, assert_same_gradients, set_up, take
+
+import twoaspect_jax
+from twoaspect_jax import UserError
+from twoaspect_jax.config import load_config
+from twoaspect_jax.data.folder import open_split
+from twoaspect_jax.data.timeline import time_order
+from twoaspect_jax.inference.predictor import Predictor
+from twoaspect_jax.labels import CHALLENGE
+from twoaspect_jax.model.backbones import registry
+from twoaspect_jax.training.loop import train_and_evaluate
+from twoaspect_jax.training.losses import make_targets, paper_loss
+from twoaspect_jax.training.start import initial_model
+from twoaspect_jax.user_code import run_file
+from twoaspect_jax.weights.checkpoints import latest_checkpoint
+from twoaspect_jax.weights.loading import load_model, load_weights
+from twoaspect_jax.workdir import read_metrics, read_run_record
+
+OWN_BACKBONE = """
+import jax.numpy as jnp
+from flax import nnx
+import twoaspect_jax
+
+class Mixer(nnx.Module):
+    def __init__(self, *, rngs):
+        self.norm = nnx.BatchNorm(8, rngs=rngs)
+        self.dropout = nnx.Dropout(0.5, rngs=rngs)
+        self.mix = nnx.Linear(8, 8, rngs=rngs)
+
+    def __call__(self, x, residual):
+        x = self.mix(self.dropout(self.norm(x)))
+        return x + x if residual else x
+
+class Own(nnx.Module):
+    def __init__(self, *, rngs):
+        self.stem = nnx.Conv(3, 8, (8, 8), 8, use_bias=False, rngs=rngs)
+        self.blocks = nnx.Dict({"stage-1": Mixer(rngs=rngs)})
+        self.ramp = jnp.arange(8.0)
+
+    def __call__(self, x):
+        return self.blocks["stage-1"](self.stem(x), residual=True) + self.ramp
+
+entry = twoaspect_jax.Backbone(Own, 8, keys={"^block": "blocks.stage-1"}, image_size=24)
+twoaspect_jax.register_backbone("own", entry)
+"""
+OWN = {"model__backbone": "own", "model__image_size": 0}
+
+
+@pytest.fixture
+def own_code(tmp_path):
+    (tmp_path / "own.py").write_text(OWN_BACKBONE)
+    return tmp_path / "own.py"
+
+
+def example_flags(name, data, **changes):
+    return [f"--config={EXAMPLES / name}", *tiny_flags(data, **changes)[1:]]
+
+
+def test_each_example_is_short_and_in_the_docs():
+    page = (EXAMPLES.parent / "extending.md").read_text(encoding="utf-8")
+    for file in EXAMPLES.glob("*.py"):
+        assert len(file.read_text().splitlines()) <= 60 and f"(examples/{file.name})" in page
+
+
+@pytest.mark.slow
+def test_a_backbone_of_ones_own_trains_resumes_and_runs_only_when_named(
+    own_code, data, tmp_path, cli, monkeypatch
+):
+    run, code = tmp_path / "run", f"--code={own_code}"
+    train = ["train", code, *tiny_flags(data, **OWN, train__epochs=2), f"--workdir={run}"]
+    assert cli(*train)[0] == 0
+    unbroken = latest_checkpoint(run).model
+    shutil.rmtree(run / "checkpoints" / "20")
+    assert "resuming after step 10" in cli(*train)[2]
+    jax.tree.map(
+        np.testing.assert_array_equal, latest_checkpoint(run).model.weights, unbroken.weights
+    )
+    assert unbroken.spec.image_size == 24 and unbroken.weights["backbone/ramp"][7] == 7
+    assert unbroken.weights["backbone/blocks/stage-1/norm/mean"].any()
+
+    assert cli("export", run, "--out", tmp_path / "model")[0] == 0
+    assert "--code FILE.py" in (tmp_path / "model" / "README.md").read_text()
+    for name in ("own.py", "__init__.py"):
+        (tmp_path / "model" / name).write_text("raise SystemExit('a model ran its own code')")
+    monkeypatch.chdir(tmp_path / "model")
+    registry._added.clear()  # as in a new process
+    for model in (run, tmp_path / "model"):
+        status, _, errors = cli("evaluate", model, "--data", data)
+        assert status == 1 and "'own' is not one of" in errors and "--code FILE.py" in errors
+    found = json.loads(cli("evaluate", ".", "--data", data, "--json", code)[1])
+    assert found["score"] == pytest.approx(json.loads((run / "summary.json").read_text())["score"])
+    registry._added.clear()
+    model = twoaspect_jax.load(".", aligned=True, code=own_code)
+    assert model.predict_image(random_faces(1)[0]) == model.predict_image(random_faces(1)[0])
+
+
+@pytest.mark.slow
+def test_stock_layers_take_the_precision_and_can_be_rematerialised(own_code):
+    run_file(own_code)
+    plain, recomputed = (
+        set_up(tiny_config("", **OWN, train__rematerialize=r)) for r in (False, True)
+    )
+    assert_same_gradients(take(*plain)[0], take(*recomputed)[0])
+
+    def program(step, state):
+        return str(jax.make_jaxpr(step)(state, BATCH, jax.random.PRNGKey(0)))
+
+    assert re.search("remat|checkpoint", program(*recomputed))
+    assert not re.search("remat|checkpoint", program(*plain))
+    half = program(*set_up(tiny_config("", **OWN, train__precision="bfloat16")))
+    assert "bf16[16,3,3,8] = dot_general" in half
+
+
+def test_a_name_that_is_registered_again_gets_the_new_code():
+    def logits(gain):
+        entry = twoaspect_jax.Backbone(lambda rngs: nnx.Sequential(lambda x: gain * x), 3)
+        twoaspect_jax.register_backbone("again", entry)
+        return Predictor([tiny_model(backbone="again", interaction="none")]).logits(random_faces(1))
+
+    assert np.abs(logits(1) - logits(2)).max() > 0.01
+    with pytest.raises(UserError, match="built in"):
+        twoaspect_jax.register_backbone("inception", None)
+
+
+def test_a_wrong_number_of_channels_is_named():
+    twoaspect_jax.register_backbone(
+        "wrong", twoaspect_jax.Backbone(lambda rngs: nnx.Sequential(), 5)
+    )
+    with pytest.raises(UserError, match=r"\[4, 32, 32, 3\]; it must be .*5\]"):
+        Predictor([tiny_model(backbone="wrong")], 4).logits(random_faces(1))
+
+
+def test_the_converter_takes_only_what_fits_whole(own_code, tmp_path, cli):
+    def convert(tensors, *flags):
+        shutil.rmtree(tmp_path / "out", ignore_errors=True)
+        safetensors.numpy.save_file(tensors, tmp_path / "file.safetensors")
+        return cli("convert", tmp_path / "file.safetensors", "--out", tmp_path / "out", *flags)
+
+    rng, code = np.random.default_rng(0), f"--code={own_code}"
+    shapes = {"stem.weight": (8, 3, 8, 8), "block.mix.weight": (8, 8), "block.mix.bias": (8,)}
+    shapes |= {f"block.norm.{n}": (8,) for n in ("weight", "bias", "running_mean", "running_var")}
+    tensors = {key: rng.random(shape, np.float32) for key, shape in shapes.items()}
+    assert convert(tensors, code, "--mean", 0.1, 0.2, 0.3, "--std", 1, 1, 2)[0] == 0
+    start = initial_model(
+        tiny_config("", model__weights=str(tmp_path / "out"), model__image_size=0)
+    )
+    spec = start.spec
+    assert (spec.backbone, spec.image_size) == ("own", 24)
+    assert (spec.mean, spec.std) == ((0.1, 0.2, 0.3), (1, 1, 2))
+    kernel = start.weights["backbone/blocks/stage-1/mix/kernel"]
+    np.testing.assert_array_equal(kernel, tensors["block.mix.weight"].T)
+
+    misshapen = tensors | {"block.mix.bias": np.ones(9)}
+    assert "does not fit own:\nblock.mix.bias has shape [9], not [8]" in convert(misshapen, code)[2]
+    assert "divide both by 255" in convert(tensors, code, "--mean", 123, 116, 103)[2]
+    alexnet = {"features.0.weight": np.ones((64, 3, 11, 11)), "features.0.bias": np.ones(64)}
+    assert "fits none of" in convert(alexnet)[2]
+
+    twoaspect_jax.register_backbone("twin", registry.find_backbone("own"))
+    assert "fits own and twin alike" in convert(tensors)[2]
+    assert convert(tensors, "--backbone=twin")[0] == 0
+    assert load_weights(tmp_path / "out").spec.backbone == "twin"
+
+
+@pytest.mark.slow
+def test_the_resnet18_example(data, tmp_path, cli):
+    run, code = tmp_path / "run", f"--code={EXAMPLES / 'resnet18.py'}"
+    flags = example_flags("resnet18.py", data, model__backbone="resnet18", train__steps_per_epoch=2)
+    assert cli("train", *flags, f"--workdir={run}", "--config.train.epochs=1")[0] == 0
+    registry._added.clear()
+    optional("jax2onnx")
+    assert cli("export", run, "--out", tmp_path / "model", "--onnx", code)[0] == 0
+    session = optional("onnxruntime").InferenceSession(tmp_path / "model" / "model.onnx")
+    inputs = {"faces": random_faces(1), "state": np.zeros((1, 22), np.float32)}
+    (found,), _ = session.run(None, inputs | {"gaps": np.ones(1, "f"), "starts": np.ones(1, bool)})
+    frame = twoaspect_jax.load(run, aligned=True).stream().push(random_faces(1)[0])
+    np.testing.assert_allclose(found, frame.faces[0].outputs(CHALLENGE), atol=1e-3)
+
+
+@pytest.mark.slow
+def test_lion_and_its_own_setting_are_recorded_resumed_and_reported(data, tmp_path, cli):
+    run = tmp_path / "run"
+    flags = [*example_flags("lion.py", data, train__epochs=2), f"--workdir={run}"]
+    assert "--config.lion.betas" in cli("train", *flags, "--help")[1]
+    assert cli("train", *flags, "--config.lion.betas=0.8,0.95")[0] == 0
+    recorded, unbroken = read_run_record(run)["config"], latest_checkpoint(run)
+    assert (recorded["train.optimizer"], recorded["lion.betas"]) == ("lion", [0.8, 0.95])
+    assert "opt_state/0/mu/classifiers/va/bias" in unbroken.training
+
+    shutil.rmtree(run / "checkpoints" / "20")
+    assert "lion.betas: [0.8, 0.95] there, [0.9, 0.99] now" in cli("train", *flags)[2]
+    errors = cli("train", "--config=mtl", *flags[1:], "--config.train.learning_rate=2e-4")[2]
+    assert "train.optimizer: 'lion' there, None now" in errors and "there, absent now" in errors
+    assert cli("train", *flags, "--config.lion.betas=0.8,0.95")[0] == 0
+    jax.tree.map(np.testing.assert_array_equal, latest_checkpoint(run).training, unbroken.training)
+
+    assert cli("report", run, "--out", tmp_path / "report.html")[0] == 0
+    assert "lion.betas=[0.8, 0.95]" in (tmp_path / "report.html").read_text()
+
+
+def test_the_focal_loss_examples_values():
+    config = load_config(EXAMPLES / "focal_loss.py")
+    logits = np.zeros((16, 22), np.float32)  # each expression gets an eighth
+    stages = {"smoothed": CHALLENGE.split_outputs(logits), "attention": np.full(3, 0.5)}
+    targets = make_targets(BATCH.labels, CHALLENGE, {})
+    terms = jax.jit(lambda: config.loss.function(config, stages, targets))()
+    assert terms["expression"] == pytest.approx((7 / 8) ** 2 * np.log(8), rel=1e-5)
+    assert terms["sparsity"] == pytest.approx(0.005)
+
+
+@pytest.mark.slow
+def test_a_loss_a_schedule_and_an_augmentation_of_ones_own_in_a_run(data, tmp_path):
+    settings = {key[9:].partition("=")[0] for key in tiny_flags(data)[1:]}
+    tiny = tiny_config(data, train__epochs=1)
+    config = load_config(EXAMPLES / "focal_loss.py", {name: tiny[name] for name in settings})
+    focal, sizes = config.loss.function, []
+
+    def without_aus(*arguments):
+        return {name: term for name, term in focal(*arguments).items() if name != "au"}
+
+    def black(config, key, batch):
+        sizes.append((config.model.image_size, batch.faces.dtype))
+        return 0 * batch.faces[:, :50, :60]
+
+    config.loss.function, config.loss.va, config.train.augmentation = without_aus, 0.5, black
+    config.train.schedule = lambda config, steps: lambda step: (step + 1) / steps * 1e-3
+    train_and_evaluate(config, tmp_path)
+    first = read_metrics(tmp_path)[0]
+    total = 0.5 * first["loss_va"] + first["loss_expression"] + first["loss_sparsity"]
+    assert first["loss"] == pytest.approx(total) and first["learning_rate"] == pytest.approx(5e-4)
+    model = load_model(tmp_path)
+    assert model.trained == ("valence", "arousal", "expression") and sizes == [(32, np.float32)]
+    assert model.weights["backbone/layers/0/bn/var"].max() < 0.9  # it saw flat images
+
+
+def test_a_loss_must_give_named_scalars():
+    config = tiny_config("")
+    config.loss.function = lambda *arguments: sum(paper_loss(*arguments).values())
+    with pytest.raises(UserError, match="dictionary of scalars"):
+        take(*set_up(config))
+
+
+def test_the_erasing_example_keeps_its_square_through_a_clip():
+    config = load_config(EXAMPLES / "random_erasing.py", {"model.image_size": 40})
+    black = BATCH._replace(faces=np.zeros((16, 112, 112, 3), np.float32))
+    images = jax.jit(lambda: config.train.augmentation(config, jax.random.key(0), black))()
+    assert images.shape == (16, 40, 40, 3) and 0.02 < (images == 0.5).mean() < 0.1
+    assert (images[0] == images[5]).all() and (images[5] != images[6]).any()
+
+
+@pytest.mark.slow
+def test_the_seven_classes_example(data, tmp_path):
+    classes = run_file(EXAMPLES / "seven_classes.py")["CLASSES"]
+    for split in ("training", "validation"):
+        for index, photo in enumerate(sorted(data.glob(f"*/{split}-*/*.jpg"))[:28]):
+            (folder := tmp_path / "crops" / split / classes[index % 7]).mkdir(
+                parents=True, exist_ok=True
+            )
+            shutil.copy(photo, folder / f"photo {index}.jpg")
+    flags = tiny_flags("data", train__epochs=1, data__keep_partial_labels=False)[1:]
+    example = [sys.executable, EXAMPLES / "seven_classes.py", "crops", "data", *flags]
+    subprocess.run(example, cwd=tmp_path, check=True)
+    summary = json.loads((tmp_path / "runs/seven_classes/summary.json").read_text())
+    assert list(summary["f1_by_expression"]) == classes and summary["rows"] == 28
+    assert summary["score"] == pytest.approx(np.mean(list(summary["f1_by_expression"].values())))
+
+
+def test_stages_for_any_number_of_faces(aligned):
+    faces = random_faces(11)
+    stages = aligned.stages(iter(faces))
+    assert stages["attention"].shape == (11, 2, 2, 12) and "feature_map" not in stages
+    assert stages["features"]["au"].shape == (11, 12, 4) and stages["pooled"].shape == (11, 48)
+    photo = aligned.predict_image(faces[10]).faces[0]
+    found = np.hstack([stages["outputs"][task][10] for task in CHALLENGE.tasks])
+    np.testing.assert_allclose(found, photo.outputs(CHALLENGE), atol=1e-5)
+
+    (feature_map,) = aligned.stages(faces[10:], "feature_map").values()
+    np.testing.assert_allclose(feature_map.mean(axis=(1, 2)), stages["pooled"][10:], atol=1e-5)
+    assert aligned.stages([])["outputs"]["va"].shape == (0, 2)
+    for arguments, message in (([faces[0]], "single image"), ([faces, "eyes"], "no stage 'eyes'")):
+        with pytest.raises(UserError, match=message):
+            aligned.stages(*arguments)
+
+
+def test_the_rows_are_an_ordinary_data_source(own_data):
+    split = open_split(own_data, "validation")
+    order = time_order(split.rows)
+    Image.open(split.paths[order[1]]).convert("L").save(split.paths[order[1]])
+    Image.open(split.paths[order[2]]).resize((150, 150)).save(split.paths[order[2]])
+    builder = twoaspect_jax.dataset_builder(own_data, "validation")
+    tfds = optional("tensorflow_datasets")
+    source = tfds.builder_from_directory(builder.data_dir).as_data_source(split="validation")
+
+    records = list(source)
+    np.testing.assert_array_equal([record["image"] for record in records], split.faces(order))
+    found = [[r["valence"], r["arousal"], r["expression"], *r["action_units"]] for r in records]
+    labels = split.rows.labels[order]
+    wanted = np.where(np.isnan(labels), [-5, -5, *[-1] * 13], labels)
+    np.testing.assert_allclose(found, wanted, atol=1e-6)
+    assert [r["frame"] for r in records] == list(split.rows.frames[order])
+    assert builder.info.features["expression"].names[4] == "Happiness"
+
+    file = own_data / "validation_set_annotations.txt"
+    file.write_text(f"{split.rows.images[0]},0.5,-5,-1" + ",-1" * 12)
+    again = twoaspect_jax.dataset_builder(own_data, "validation").as_data_source(split="validation")
+    assert len(again) == 1 and again[0]["valence"] == 0.5
+
+
+def test_the_pages_snippets_run(workdir, data, detector, real_faces, tmp_path, monkeypatch):
+    page = (TESTS.parent / "docs" / "extending.md").read_text(encoding="utf-8")
+    (tmp_path / "runs").mkdir()
+    links = {"runs/mtl": workdir, "DATA": data, "photo.png": real_faces / "photos/astronaut.png"}
+    for name, target in links.items():
+        (tmp_path / name).symlink_to(target)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("twoaspect_jax.inference.detection.default_detector", lambda: detector)
+    names = {}
+    for snippet in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
+        exec(snippet, names)
+    assert len(names["stages"]["attention"]) == 1 and names["record"]["image"].shape == (
+        112,
+        112,
+        3,
+    )

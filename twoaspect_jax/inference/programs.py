@@ -1,0 +1,69 @@
+"""What the predictor compiles: faces to stages, and one pass of smoothing.
+
+Each takes a model as jax.tree.flatten gives it, since walking the modules at every call would cost
+milliseconds.
+"""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from twoaspect_jax.model.assembly import Weights, assemble
+from twoaspect_jax.model.backbones import Backbone, find_backbone
+from twoaspect_jax.model.folding import fold_batch_norm
+from twoaspect_jax.model.network import Stages, TwoAspect
+from twoaspect_jax.model.preprocessing import preprocess, to_unit_range
+from twoaspect_jax.model.spec import ModelSpec
+
+
+def for_inference(spec: ModelSpec, weights: Weights, dtype: Any, platform: str) -> TwoAspect:
+    # Winograd's tiles pay only on a CPU, and magnify rounding too much for half precision.
+    use_winograd = platform == "cpu" and dtype == jnp.float32
+    return _fold(weights, spec, find_backbone(spec.backbone), dtype, use_winograd)
+
+
+@partial(jax.jit, static_argnums=(1, 2, 3, 4))
+def _fold(
+    weights: Weights, spec: ModelSpec, _: Backbone, dtype: Any, use_winograd: bool
+) -> TwoAspect:
+    """The entry is part of the cache's key, since a name can be registered anew."""
+    model = assemble(spec, weights, dtype)
+    fold_batch_norm(model, use_winograd)
+    return model
+
+
+def face_stages(model: TwoAspect, faces: Array, mirror: bool) -> Stages:
+    """With `mirror`, the logits are the mean over each face and its mirror image."""
+    images = preprocess(to_unit_range(faces), model.spec).astype(model.activations)
+    if not mirror:
+        return model(images)
+    pairs = jnp.stack([images, images[:, :, ::-1]], axis=1)  # side by side, so on one device
+    stages = model(pairs.reshape(-1, *images.shape[1:]))
+    by_pair = jax.tree.map(lambda stage: stage.reshape(-1, 2, *stage.shape[1:]), stages)
+    unmirrored = jax.tree.map(lambda stage: stage[:, 0], by_pair)
+    return unmirrored | {"logits": by_pair["logits"].mean(axis=1)}
+
+
+@partial(jax.jit, static_argnums=(0, 3, 4))
+def batch_stages(
+    structure: Any, leaves: list[Array], faces: Array, names: tuple[str, ...], mirror: bool
+) -> Stages:
+    stages = face_stages(jax.tree.unflatten(structure, leaves), faces, mirror)
+    return jax.tree.map(lambda stage: stage.astype(jnp.float32), {n: stages[n] for n in names})
+
+
+@partial(jax.jit, static_argnums=(0, 6))
+def smooth_one_way(
+    structure: Any,
+    leaves: list[Array],
+    logits: Array,
+    gaps: Array,
+    starts: Array,
+    state: Array,
+    backward: bool,
+) -> Array:
+    model = jax.tree.unflatten(structure, leaves)
+    return model.smooth_one_way(logits, gaps, starts, starts, state, backward)

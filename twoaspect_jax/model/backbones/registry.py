@@ -1,0 +1,75 @@
+"""Every backbone by name: the built-in ones, and those that a user's own code adds."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+from flax import nnx
+
+from twoaspect_jax.errors import UserError
+from twoaspect_jax.model.spec import IMAGENET_MEAN, IMAGENET_STD, Colour, ModelSpec
+
+
+@dataclass(frozen=True, eq=False)
+class Backbone:
+    """All that is known of a backbone. docs/extending.md has an example.
+
+    `build(rngs=rngs)` gives a module that turns normalised [frames, size, size, 3] images into a
+    [frames, rows, columns, channels] feature map.
+
+    `keys` rewrites a PyTorch file's keys into the module's attribute names. Each regular expression
+    is replaced in turn, and None drops the keys that it matches.
+    """
+
+    build: Callable[..., nnx.Module]
+    channels: int
+    weights: str | None = None  # the default ones: a file or a Hugging Face id
+    keys: Mapping[str, str | None] = field(default_factory=dict)
+    image_size: int = 224
+    mean: Colour = IMAGENET_MEAN
+    std: Colour = IMAGENET_STD
+    smallest_image: int = 1
+    patch_size: int = 1  # the image's size must be a multiple of it
+    depth: int = 0  # blocks after any of which it can be cut; if set, `build` also takes `depth`
+
+    def check(self, spec: ModelSpec) -> None:
+        name, size = spec.backbone, spec.image_size
+        wanted = f"0 to {self.depth} with {name}" if self.depth else f"0: {name} cannot be cut"
+        spec.require(0 <= spec.backbone_blocks <= self.depth, "backbone_blocks", wanted)
+        spec.require(size >= self.smallest_image, "image_size", f"{self.smallest_image} or more")
+        wanted = f"a multiple of {self.patch_size} with {name}"
+        spec.require(size % self.patch_size == 0, "image_size", wanted)
+
+    def create(self, spec: ModelSpec, rngs: nnx.Rngs) -> nnx.Module:
+        self.check(spec)
+        if self.depth:
+            return self.build(depth=spec.backbone_blocks or self.depth, rngs=rngs)
+        return self.build(rngs=rngs)
+
+
+class UnknownBackbone(UserError):
+    pass
+
+
+BUILT_IN: dict[str, Backbone] = {}  # filled by this package's __init__
+_added: dict[str, Backbone] = {}
+
+
+def register_backbone(name: str, backbone: Backbone) -> None:
+    """A model saves only this name. Registering it again replaces the entry."""
+    if name in BUILT_IN:
+        raise UserError(f"The backbone {name!r} is built in; register yours under another name.")
+    _added[name] = backbone
+
+
+def all_backbones() -> dict[str, Backbone]:
+    return BUILT_IN | _added
+
+
+def find_backbone(name: str) -> Backbone:
+    known = all_backbones()
+    if name not in known:
+        raise UnknownBackbone(
+            f"The backbone {name!r} is not one of {', '.join(known)}. If it is your own, name the "
+            "file that registers it: --code FILE.py, or code= in Python."
+        )
+    return known[name]

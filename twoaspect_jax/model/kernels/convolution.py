@@ -1,0 +1,118 @@
+"""Convolutions of [frames, rows, columns, channels] maps by [rows, columns, in, out] kernels."""
+
+from collections.abc import Sequence
+from functools import partial, reduce
+from itertools import accumulate, product
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array, lax
+
+from twoaspect_jax.model.kernels.pooling import pad_by_one, windows
+
+Strides = tuple[int, ...]
+Padding = tuple[tuple[int, int], ...]  # before and after, for rows and for columns
+
+NO_PADDING = ((0, 0), (0, 0))
+
+
+def conv_general_dilated(x: Array, kernel: Array, strides: Any, padding: Any, **rest: Any) -> Array:
+    """What an nnx.Conv calls in place of lax's, which still does all but plain 2D convolutions."""
+    plain = x.ndim == 4 and rest["feature_group_count"] == 1
+    plain &= rest["lhs_dilation"] == rest["rhs_dilation"] == (1, 1)
+    if not plain or rest["precision"] or rest.get("preferred_element_type"):
+        return lax.conv_general_dilated(x, kernel, strides, padding, **rest)
+    if isinstance(padding, str):
+        padding = lax.padtype_to_pads(x.shape[1:3], kernel.shape[:2], strides, padding)
+    padding = tuple((int(before), int(after)) for before, after in padding)
+    if padding == NO_PADDING and tuple(strides) == kernel.shape[:2]:
+        return convolve_patches(x, kernel)
+    return _convolve(x, kernel, tuple(strides), padding)
+
+
+def plain_convolve(x: Array, kernel: Array, strides: Strides, padding: Padding) -> Array:
+    layout = "NHWC", "HWIO", "NHWC"
+    return lax.conv_general_dilated(x, kernel, strides, padding, dimension_numbers=layout)
+
+
+def convolve_patches(x: Array, kernel: Array) -> Array:
+    """Where windows do not overlap, as at 1x1, a convolution is one matrix product."""
+    height, width, channels, features = kernel.shape
+    rows, columns = x.shape[1] // height, x.shape[2] // width
+    x = x[:, : rows * height, : columns * width]
+    if height > 1:
+        x = x.reshape(-1, rows, height, columns, width * channels).swapaxes(2, 3)
+    y = x.reshape(-1, height * width * channels) @ kernel.reshape(-1, features).astype(x.dtype)
+    return y.reshape(-1, rows, columns, features)
+
+
+def convolve_together(x: Array, layers: Sequence[nnx.Conv]) -> list[Array]:
+    """[layer(x) for layer in layers], for 1x1 layers without a bias. It reads x once."""
+    merged = convolve_patches(x, jnp.concatenate([layer.kernel[...] for layer in layers], axis=-1))
+    ends = list(accumulate(layer.out_features for layer in layers))
+    return jnp.split(merged, ends[:-1], axis=-1)
+
+
+def convolve_scaled(x: Array, gains: Array, taps: Array) -> Array:
+    """For each u, the padded 3x3 convolution of x * gains[..., u] by taps[:, :, :, u].
+
+    Takes gains [frames, rows, columns, U] and taps [channels, 3, 3, U, D], and gives U * D
+    channels. A gain is one number a pixel, so it commutes with the mixing of channels: x is
+    multiplied once by all taps, and the products are scaled, shifted and added. The U scaled copies
+    of x never exist.
+    """
+    _, rows, columns, channels = x.shape
+    products = jnp.split(convolve_patches(x, taps.reshape(1, 1, channels, -1)), 9, axis=-1)
+    gains = jnp.repeat(gains, taps.shape[-1], axis=-1)
+    shifted = [
+        pad_by_one(tap * gains)[:, i : i + rows, j : j + columns]
+        for (i, j), tap in zip(product(range(3), range(3)), products, strict=True)
+    ]
+    return reduce(jnp.add, shifted).astype(x.dtype)
+
+
+_convolve = jax.custom_vjp(plain_convolve, nondiff_argnums=(2, 3))
+
+
+def _convolve_forward(
+    x: Array, kernel: Array, strides: Strides, padding: Padding
+) -> tuple[Array, tuple[Array, Array]]:
+    return plain_convolve(x, kernel, strides, padding), (x, kernel)
+
+
+@partial(jax.jit, static_argnums=(0, 1))  # layers of one shape are traced once
+def _convolve_backward(
+    strides: Strides, padding: Padding, saved: tuple[Array, Array], grad: Array
+) -> tuple[Array, Array]:
+    x, kernel = saved
+    convolve = partial(plain_convolve, strides=strides, padding=padding)
+
+    def by_convolution() -> Array:
+        return jax.linear_transpose(partial(convolve, x), kernel)(grad)[0]
+
+    def by_frames() -> Array:
+        # XLA's CPU kernel for this gradient runs at a fifth of a matrix product's speed.
+        # One frame's patches stay in the cache; a whole batch's would not.
+        def add_frame(total: Array, frame: tuple[Array, Array]) -> tuple[Array, None]:
+            pixels, pixel_grads = frame
+            padded = lax.pad(pixels, jnp.zeros((), x.dtype), [(*p, 0) for p in (*padding, (0, 0))])
+            taps = windows(padded[None], kernel.shape[:2], strides)
+            patches = jnp.concatenate(taps, axis=-1).reshape(-1, len(total))
+            return total + patches.T @ pixel_grads.reshape(len(patches), -1), None
+
+        zero = jnp.zeros((kernel[..., 0].size, kernel.shape[-1]), jnp.float32)
+        total, _ = lax.scan(add_frame, zero, (x, grad))
+        return total.reshape(kernel.shape).astype(kernel.dtype)
+
+    if strides == (1, 1):  # the input's gradient is a convolution too, with the kernel turned round
+        sides = zip(kernel.shape, padding, strict=False)
+        rest = tuple((size - 1 - before, size - 1 - after) for size, (before, after) in sides)
+        x_grad = plain_convolve(grad, kernel[::-1, ::-1].swapaxes(2, 3), strides, rest)
+    else:
+        (x_grad,) = jax.linear_transpose(partial(convolve, kernel=kernel), x)(grad)
+    return x_grad, lax.platform_dependent(cpu=by_frames, default=by_convolution)
+
+
+_convolve.defvjp(_convolve_forward, _convolve_backward)
