@@ -132,6 +132,7 @@ def test_another_copy_of_the_data_is_kept_until_nothing_has_read_it_for_a_week(
     assert [folder.exists() for folder in folders] == [True, False]
 
 
+@pytest.mark.slow
 def test_a_broken_tensorflow_datasets_shows_its_cause(data, tmp_path):
     (tmp_path / "tensorflow_metadata.py").write_text("raise RuntimeError('protobuf is too old')")
     run = subprocess.run(tiny_command(data, "run"), cwd=tmp_path, capture_output=True, text=True)

@@ -145,6 +145,7 @@ def test_a_wrong_number_of_channels_is_named():
         Predictor([tiny_model(backbone="wrong")], 4).logits(random_faces(1))
 
 
+@pytest.mark.slow
 def test_the_converter_takes_only_what_fits_whole(own_code, tmp_path, cli):
     def convert(tensors, *flags):
         shutil.rmtree(tmp_path / "out", ignore_errors=True)

@@ -87,9 +87,8 @@ def test_format_1_resumes_with_a_config_that_leaves_the_size_open(tmp_path):
     assert read_run_record(workdir)["config"]["model.image_size"] == 32
 
 
-@pytest.mark.parametrize(
-    "backbone", ["inception", "dinov2_small", pytest.param("vgg16", marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize("backbone", ["inception", "dinov2_small", "vgg16"])
+@pytest.mark.slow
 def test_each_of_format_1s_backbones_gives_the_logits_that_it_gave(tmp_path, backbone):
     """layouts.json has the arrays' names and shapes, and what 0.1.0 made of seeded ones."""
     kept = json.loads((FORMATS / "1" / "layouts.json").read_text())[backbone]

@@ -110,6 +110,7 @@ def mixed_run(data, tmp_path_factory):
     return folder / "run"
 
 
+@pytest.mark.slow
 def test_every_command_follows_the_labels(mixed_run, tmp_path, cli):
     data, model = mixed_run.with_name("data"), tmp_path / "model"
     assert json.loads(cli("check", data, "--json")[1])["splits"]["training"]["Pain <b>"] > 0
@@ -139,6 +140,7 @@ def test_every_command_follows_the_labels(mixed_run, tmp_path, cli):
     assert "<th>AU9</th>" in (tmp_path / "r.html").read_text()
 
 
+@pytest.mark.slow
 def test_models_and_data_with_different_labels(mixed_run, model_folder, data, own_data, cli):
     _, out, errors = cli("evaluate", mixed_run, "--data", data, "--json")
     scores = json.loads(out)
@@ -148,6 +150,7 @@ def test_models_and_data_with_different_labels(mixed_run, model_folder, data, ow
     assert "No label in" in cli("evaluate", mixed_run, "--data", with_labels(own_data, TWO))[2]
 
 
+@pytest.mark.slow
 def test_renamed_labels_do_not_resume(mixed_run, tmp_path):
     copy = shutil.copytree(mixed_run.parent, tmp_path / "copy")
     renamed = dataclasses.replace(MIXED, expressions=("Happiness", "pain <b>", "neutral"))

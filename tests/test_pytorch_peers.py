@@ -61,6 +61,7 @@ def run_backbone(saved, x):
     return jax.jit(lambda backbone, x: backbone(x))(backbone_of(saved), x)
 
 
+@pytest.mark.slow
 def test_the_benchmarks_baseline_is_the_papers_model(torch):
     from benchmarks.pytorch_model import TwoAspect
 
@@ -127,6 +128,7 @@ def test_the_examples_resnet18_agrees_with_timm(torch):
 
 
 @pytest.mark.parametrize("gated", [False, True])  # the giant model's layers are gated
+@pytest.mark.slow
 def test_a_small_dinov2_and_its_gradients(torch, tmp_path, gated):
     transformers = optional("transformers")
     sizes = {

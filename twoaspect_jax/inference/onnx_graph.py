@@ -65,7 +65,8 @@ def _as_primitives(step: Callable[..., Any], inputs: list[Any]) -> Callable[...,
 
     def evaluate(*arrays: Array) -> list[Array]:
         program, given = traced.jaxpr, (*traced.consts, *arrays)
-        values = dict(zip((*program.constvars, *program.invars), given, strict=True))
+        variables: list[Any] = [*program.constvars, *program.invars]
+        values = dict(zip(variables, given, strict=True))
         for equation in program.eqns:
             operands = [x.val if isinstance(x, Literal) else values[x] for x in equation.invars]
             values.update(zip(equation.outvars, _apply(equation, operands), strict=True))
