@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.extend.core import Literal
 
 from twoaspect_jax.errors import UserError, one_line
@@ -34,11 +34,12 @@ def onnx_graph(saved: SavedModel) -> bytes:
         state = advance(state, *model.recurrence(logits, gaps, starts, opens=starts))
         return to_outputs(state, label_set) * ensemble_weights([saved]), state
 
+    (people,) = jax.export.symbolic_shape("N")
     inputs = {
-        "faces": jax.ShapeDtypeStruct(("N", FACE_SIZE, FACE_SIZE, 3), jnp.uint8),
-        "state": jax.ShapeDtypeStruct(("N", len(label_set.output_names)), jnp.float32),
-        "gaps": jax.ShapeDtypeStruct(("N",), jnp.float32),
-        "starts": jax.ShapeDtypeStruct(("N",), jnp.bool_),
+        "faces": jax.ShapeDtypeStruct((people, FACE_SIZE, FACE_SIZE, 3), jnp.uint8),
+        "state": jax.ShapeDtypeStruct((people, len(label_set.output_names)), jnp.float32),
+        "gaps": jax.ShapeDtypeStruct((people,), jnp.float32),
+        "starts": jax.ShapeDtypeStruct((people,), jnp.bool_),
     }
     primitives = _as_primitives(step, list(inputs.values()))
     names = {"input_names": list(inputs), "output_names": ["outputs", "next_state"]}
@@ -54,46 +55,33 @@ def onnx_graph(saved: SavedModel) -> bytes:
 
 
 def _as_primitives(step: Callable[..., Any], inputs: list[Any]) -> Callable[..., list[Array]]:
-    """The same function, traced for one person and mapped over N.
+    """The same function, traced beforehand.
 
-    jax2onnx swaps Flax's layers for its own, which refuse some ordinary arguments. Traced
-    beforehand, a user's backbone shows it nothing but JAX's primitives.
+    jax2onnx swaps Flax's layers for its own, which refuse some ordinary arguments. This way, a
+    user's backbone shows it nothing but JAX's primitives.
     """
-    one_person = [jax.ShapeDtypeStruct((1, *array.shape[1:]), array.dtype) for array in inputs]
     with jax.disable_jit():  # so that each pad is at the top level
-        traced = jax.make_jaxpr(step)(*one_person)
+        traced = jax.make_jaxpr(step)(*inputs)
 
     def evaluate(*arrays: Array) -> list[Array]:
-        program, given = traced.jaxpr, (*traced.consts, *arrays)
+        program = traced.jaxpr
         variables: list[Any] = [*program.constvars, *program.invars]
-        values = dict(zip(variables, given, strict=True))
+        values = dict(zip(variables, (*traced.consts, *arrays), strict=True))
         for equation in program.eqns:
             operands = [x.val if isinstance(x, Literal) else values[x] for x in equation.invars]
             values.update(zip(equation.outvars, _apply(equation, operands), strict=True))
         return [values[result] for result in program.outvars]
 
-    def for_everyone(*arrays: Array) -> list[Array]:
-        results = jax.vmap(evaluate)(*(array[:, None] for array in arrays))
-        return [result[:, 0] for result in results]
-
-    return for_everyone
+    return evaluate
 
 
 def _apply(equation: Any, operands: list[Any]) -> list[Any]:
-    primitive = equation.primitive
-    edges = equation.params["padding_config"] if primitive.name == "pad" else ()
-    if edges and all(low >= 0 and high >= 0 and not interior for low, high, interior in edges):
-        return [_pad_by_joining(operands[0], operands[1], edges)]
-    results = primitive.bind(*operands, **primitive.get_bind_params(equation.params))
+    primitive, params = equation.primitive, equation.params
+    if primitive.name == "pad":  # with N open, jax2onnx converts jnp.pad but not the primitive
+        (array, value), edges = operands, params["padding_config"]
+        if all(low >= 0 and high >= 0 and not interior for low, high, interior in edges):
+            return [jnp.pad(array, [edge[:2] for edge in edges], constant_values=value)]
+    if primitive.name == "custom_jvp_call" and params["call_jaxpr"].debug_info.func_name == "relu":
+        return [jax.nn.relu(*operands)]  # runtimes fuse a Relu into a Conv, but not a Max
+    results = primitive.bind(*operands, **primitive.get_bind_params(params))
     return results if primitive.multiple_results else [results]
-
-
-def _pad_by_joining(array: Array, value: Array, edges: Any) -> Array:
-    """jax2onnx cannot convert a pad while N is open."""
-    for axis, (low, high, _) in enumerate(edges):
-        before, after = (
-            lax.full((*array.shape[:axis], width, *array.shape[axis + 1 :]), value, array.dtype)
-            for width in (low, high)
-        )
-        array = lax.concatenate([part for part in (before, array, after) if part.size], axis)
-    return array
