@@ -178,6 +178,18 @@ def test_the_converter_takes_only_what_fits_whole(own_code, tmp_path, cli):
     assert load_weights(tmp_path / "out").spec.backbone == "twin"
 
 
+def test_default_weights_are_held_to_their_own_backbone(tmp_path):
+    def patches(rngs):
+        return nnx.Sequential(nnx.Conv(3, 4, (8, 8), 8, use_bias=False, rngs=rngs))
+
+    file = tmp_path / "file.safetensors"
+    safetensors.numpy.save_file({"stem.weight": np.ones((4, 3, 8, 8), np.float32)}, file)
+    for name, keys in {"right": {"stem": "layers.0"}, "wrong": {}}.items():
+        twoaspect_jax.register_backbone(name, twoaspect_jax.Backbone(patches, 4, str(file), keys))
+    with pytest.raises(UserError, match=r"fit wrong:\nlayers.0.weight is missing\nstem.weight is"):
+        initial_model(tiny_config("", model__backbone="wrong"))
+
+
 @pytest.mark.slow
 def test_the_resnet18_example(data, tmp_path, cli):
     run, code = tmp_path / "run", f"--code={EXAMPLES / 'resnet18.py'}"

@@ -10,6 +10,7 @@ from twoaspect_jax.versions import read_json
 
 RUN_RECORD = "run.json"  # what makes a folder a workdir
 METRICS, SUMMARY, PARAMETERS = "metrics.jsonl", "summary.json", "parameters.txt"
+RECORD_FIELDS = {"config": dict, "overruled": dict, "data_digest": str, "launches": list}
 
 
 def read_run_record(workdir: Path) -> dict[str, Any]:
@@ -20,12 +21,7 @@ def read_run_record(workdir: Path) -> dict[str, Any]:
     record = read_json(path)
     if record.get("format_version") == 1:  # its configs said 224 where today's leave the size open
         record["overruled"] = {"model.image_size": 0}
-    for name, kind in {
-        "config": dict,
-        "overruled": dict,
-        "data_digest": str,
-        "launches": list,
-    }.items():
+    for name, kind in RECORD_FIELDS.items():
         if not isinstance(record.get(name), kind):
             raise UserError(f"{path} lacks {name!r}: it is damaged, or another program's.")
     return record | {"config": DEFAULTS | record["config"]}

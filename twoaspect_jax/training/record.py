@@ -29,15 +29,13 @@ def check_same_settings(workdir: Path, config: ConfigDict) -> None:
     record = read_run_record(workdir)
     before = record["config"]
     asked_before = before | record["overruled"]
+    may_change = {name for name, setting in SETTINGS.items() if setting.may_change}
+    if isinstance(before["train.epochs"], int) and now["train.epochs"] > before["train.epochs"]:
+        may_change.add("train.epochs")
     lines = []
     for name in before | now:
-        if name in SETTINGS and SETTINGS[name].may_change:
-            continue
         there, asked, here = (_shown(settings, name) for settings in (before, asked_before, now))
-        longer = (
-            name == "train.epochs" and isinstance(before[name], int) and now[name] > before[name]
-        )
-        if here not in (there, asked) and not longer:
+        if here not in (there, asked) and name not in may_change:
             lines.append(f"  {name}: {there} there, {here} now\n")
     if lines:
         raise UserError(
@@ -47,6 +45,7 @@ def check_same_settings(workdir: Path, config: ConfigDict) -> None:
 
 
 def _shown(settings: dict[str, Any], name: str) -> str:
+    """As text that is equal for equal values: 1 and 1.0, or two NaNs."""
     if name not in settings:
         return "absent"
     value = settings[name]

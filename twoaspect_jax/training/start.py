@@ -49,12 +49,11 @@ def choose_spec(config: ConfigDict, label_set: LabelSet, saved: SavedModel | Non
         adjusted = {n: asked[n] for n in ADJUSTABLE if config.model[n] != DEFAULTS[f"model.{n}"]}
         spec = dataclasses.replace(relabelling.relabel_spec(saved.spec, label_set), **adjusted)
     else:
-        backbone = saved.spec.backbone if saved else config.model.backbone
         # A file's own size and normalisation come before those of the backbone's entry.
-        source = saved.spec if saved else find_backbone(backbone)
-        settings: dict[str, Any] = (
-            {"image_size": source.image_size} | asked | {"backbone": backbone}
-        )
+        source = saved.spec if saved else find_backbone(config.model.backbone)
+        settings: dict[str, Any] = {"image_size": source.image_size} | asked
+        if saved:
+            settings["backbone"] = saved.spec.backbone
         spec = ModelSpec(**settings, mean=source.mean, std=source.std, label_set=label_set)
     for name, value in asked.items():
         if getattr(spec, name) != value:
@@ -63,12 +62,13 @@ def choose_spec(config: ConfigDict, label_set: LabelSet, saved: SavedModel | Non
 
 
 def load_pretrained(config: ConfigDict) -> SavedModel | None:
-    source = config.model.weights
-    if source == "default":
-        source = find_backbone(config.model.backbone).weights
+    source, backbone = config.model.weights, config.model.backbone
+    told = {"likely_backbone": backbone}
+    if source == "default":  # which must fit this backbone, and no other
+        source, told = find_backbone(backbone).weights, {"backbone": backbone}
     if source in (None, "none"):
         return None
     try:
-        return load_weights(source, likely_backbone=config.model.backbone)
+        return load_weights(source, **told)
     except UserError as error:
         raise UserError(f"model.weights: {error}") from None

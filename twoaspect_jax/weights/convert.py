@@ -25,7 +25,10 @@ class Attempt(NamedTuple):
 def convert(
     tensors: Tensors, source: object, likely_backbone: str = "", **settings: Any
 ) -> SavedModel:
-    """`settings` are ModelSpec's fields, for what the tensors' shapes cannot tell."""
+    """`settings` are ModelSpec's fields, for what the tensors' shapes cannot tell.
+
+    Unless they name the backbone, every architecture is tried, and `likely_backbone` first.
+    """
     if "backbone" in settings:
         attempts = [_as_backbone(tensors, settings["backbone"])]
     else:

@@ -2,6 +2,7 @@
 
 import mimetypes
 from pathlib import Path
+from typing import Any
 
 from twoaspect_jax.buckets import in_bucket, locate
 from twoaspect_jax.errors import UserError
@@ -14,10 +15,10 @@ from twoaspect_jax.weights.state_dict import read_state_dict
 from twoaspect_jax.workdir import RUN_RECORD, read_run_record
 
 
-def load_weights(name: PathLike, likely_backbone: str = "") -> SavedModel:
+def load_weights(name: PathLike, **told: Any) -> SavedModel:
     """A whole model or a backbone. A workdir gives its best checkpoint.
 
-    A PyTorch file is tried on `likely_backbone` first.
+    `told` goes to convert, for a PyTorch file.
     """
     if hub.is_hub_id(str(name)):
         hint = "give a local folder or file in its place"
@@ -40,7 +41,7 @@ def load_weights(name: PathLike, likely_backbone: str = "") -> SavedModel:
             f"{name} is not a model; name a workdir, a folder with {CONFIG} and {TENSORS}, "
             f"or a Hugging Face id, as {hub.SCHEME}OWNER/NAME."
         )
-    return convert(read_state_dict(file), file, likely_backbone)
+    return convert(read_state_dict(file), file, **told)
 
 
 def load_model(name: PathLike) -> SavedModel:
