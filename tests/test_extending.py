@@ -8,6 +8,7 @@ import sys
 
 import jax
 import numpy as np
+import optax
 import pytest
 import safetensors.numpy
 from flax import nnx
@@ -224,6 +225,13 @@ def test_lion_and_its_own_setting_are_recorded_resumed_and_reported(data, tmp_pa
 
     assert cli("report", run, "--out", tmp_path / "report.html")[0] == 0
     assert "lion.betas=[0.8, 0.95]" in (tmp_path / "report.html").read_text()
+
+
+def test_an_optimisers_random_key_can_be_saved():
+    config = tiny_config("")
+    config.train.optimizer = lambda _, schedule: optax.noisy_sgd(schedule, key=jax.random.key(0))
+    arrays = set_up(config)[1].training_arrays()
+    assert np.asarray(arrays["opt_state/0/rng_key"]).dtype == np.uint32
 
 
 def test_the_focal_loss_examples_values():

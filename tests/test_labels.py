@@ -46,7 +46,7 @@ def with_labels(data, label_set):
 
 
 def test_a_perfect_two_class_model_scores_one(tmp_path, cli):
-    truth, guesses = "image,expression\nv/1.jpg,0\nv/2.jpg,1", "v/2.jpg;very TENSE\nv/1.jpg;calm"
+    truth, guesses = "image,expression\nv/1.jpg,0\nv/2.jpg,1", "v/2.jpg;very\xa0TENSE\nv/1.jpg;calm"
     declare(tmp_path, TWO, truth=truth, guesses=guesses)
     scores = json.loads(cli("score", tmp_path / "truth", tmp_path / "guesses", "--json")[1])
     assert scores["score"] == scores["f1_expression"] == 1

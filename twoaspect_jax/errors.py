@@ -1,6 +1,7 @@
 """Mistakes that a user can fix, and how they reach the terminal."""
 
 import errno
+import io
 import logging
 import os
 import sys
@@ -38,6 +39,8 @@ def command_line() -> Iterator[None]:
     logger.propagate = False
     # Orbax logs a traceback from each of its threads for an error that it raises as well.
     logging.getLogger("absl").setLevel(logging.CRITICAL)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a label may be in any script
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         yield
         sys.stdout.flush()

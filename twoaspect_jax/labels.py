@@ -4,7 +4,7 @@ import re
 import unicodedata
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, fields
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 from twoaspect_jax.errors import UserError
@@ -22,9 +22,10 @@ UNSAFE_IN_A_TABLE = re.compile(r'[,;"=@]| \+')
 NUMBER = re.compile(r"[\d.]+(e[+-]?\d+)?", re.IGNORECASE)
 
 
+@lru_cache(1024)  # it is asked of every row of a file
 def name_key(name: str) -> str:
     """Two names are the same label if their keys are equal: "Very happy" and "very_happy"."""
-    key = unicodedata.normalize("NFC", name).casefold().replace(" ", "_")
+    key = unicodedata.normalize("NFKC", name).casefold().replace(" ", "_")
     return re.sub(r"^au[_-]?0*(?=\d)", "au", key)
 
 

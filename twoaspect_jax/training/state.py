@@ -49,7 +49,7 @@ class TrainState(struct.PyTreeNode):
             batch_stats=batch_stats,
             frozen={name: array for name, array in weights.items() if name not in changing},
             ema=changing if config.train.average_decay else {},
-            opt_state=jax.jit(optimizer.init)(params),
+            opt_state=jax.tree.map(_as_plain_array, jax.jit(optimizer.init)(params)),
             skipped=np.zeros((), np.int32),
             loss_scale=np.array(loss_scale.INITIAL, np.float32),
         )
@@ -76,6 +76,12 @@ class TrainState(struct.PyTreeNode):
                 f"is. These arrays are missing, unknown or of another shape:\n{abridge(unfit)}"
             )
         return jax.tree.map_with_path(lambda p, leaf: training_arrays.get(_name(p), leaf), self)
+
+
+def _as_plain_array(leaf: Any) -> Any:
+    """A checkpoint cannot hold a typed random key, and JAX takes the raw one as well."""
+    is_key = jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+    return jax.random.key_data(leaf) if is_key else leaf
 
 
 def _name(path: Any) -> str:
