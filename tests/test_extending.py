@@ -1,5 +1,6 @@
 """docs/extending.md: its example files, its snippets, and the rules that it states."""
 
+import dataclasses
 import json
 import re
 import shutil
@@ -21,6 +22,7 @@ from twoaspect_jax import UserError
 from twoaspect_jax.config import load_config
 from twoaspect_jax.data.folder import open_split
 from twoaspect_jax.data.timeline import time_order
+from twoaspect_jax.inference.onnx_graph import onnx_graph
 from twoaspect_jax.inference.predictor import Predictor
 from twoaspect_jax.labels import CHALLENGE
 from twoaspect_jax.model.backbones import registry
@@ -125,6 +127,36 @@ def test_stock_layers_take_the_precision_and_can_be_rematerialised(own_code):
     assert not re.search("remat|checkpoint", program(*plain))
     half = program(*set_up(tiny_config("", **OWN, train__precision="bfloat16")))
     assert "bf16[16,3,3,8] = dot_general" in half
+
+
+class Assorted(nnx.Module):
+    def __init__(self, *, rngs):
+        self.stem = nnx.Conv(3, 8, (3, 3), 2, rngs=rngs)
+        self.depthwise = nnx.Conv(8, 8, (3, 3), feature_group_count=8, rngs=rngs)
+        self.group_norm = nnx.GroupNorm(8, 2, rngs=rngs)
+        self.norm = nnx.RMSNorm(8, rngs=rngs)
+        self.attention = nnx.MultiHeadAttention(2, 8, dropout_rate=0.1, decode=False, rngs=rngs)
+
+    def __call__(self, x):
+        x = nnx.silu(self.group_norm(self.depthwise(nnx.gelu(self.stem(x)))))
+        x = nnx.max_pool(nnx.avg_pool(x, (2, 2), (2, 2)), (3, 3), (2, 2), "SAME")
+        tokens = self.norm(x.reshape(x.shape[0], -1, 8))
+        return x + self.attention(tokens).reshape(x.shape)
+
+
+@pytest.mark.slow
+def test_assorted_stock_layers_export_to_onnx():
+    optional("jax2onnx")
+    twoaspect_jax.register_backbone("assorted", twoaspect_jax.Backbone(Assorted, 8))
+    saved, faces = tiny_model(backbone="assorted", smoothing="none"), random_faces(3)
+    saved = dataclasses.replace(saved, mirror=True)
+    inputs = {"faces": faces, "state": np.zeros((3, 22), "f"), "gaps": np.ones(3, "f")}
+    session = optional("onnxruntime").InferenceSession(onnx_graph(saved))
+    wanted = [tensor.name for tensor in session.get_inputs()]
+    assert wanted == ["faces", "state", "gaps", "starts"]
+    found, _ = session.run(None, inputs | {"starts": np.ones(3, bool)})
+    predictor = Predictor([saved])
+    np.testing.assert_allclose(found, predictor.outputs(predictor.logits(faces)), atol=1e-3)
 
 
 def test_a_name_that_is_registered_again_gets_the_new_code():

@@ -1,15 +1,13 @@
 """The model as an ONNX graph: faces and the smoothing state in, outputs and the state out."""
 
 import json
-from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.extend.core import Literal
 
 from twoaspect_jax.errors import UserError, one_line
+from twoaspect_jax.inference.onnx_primitives import as_primitives
 from twoaspect_jax.inference.predictor import ensemble_weights, to_outputs
 from twoaspect_jax.inference.programs import face_stages
 from twoaspect_jax.labels import FACE_SIZE
@@ -41,47 +39,14 @@ def onnx_graph(saved: SavedModel) -> bytes:
         "gaps": jax.ShapeDtypeStruct((people,), jnp.float32),
         "starts": jax.ShapeDtypeStruct((people,), jnp.bool_),
     }
-    primitives = _as_primitives(step, list(inputs.values()))
     names = {"input_names": list(inputs), "output_names": ["outputs", "next_state"]}
     try:
+        primitives = as_primitives(step, list(inputs.values()))
         graph = jax2onnx.to_onnx(primitives, list(inputs.values()), **names)
-    except Exception as error:  # each of its converters has its own
+    except Exception as error:  # each converter has its own, and so has tracing with N open
         raise UserError(
             f"jax2onnx cannot convert a model on the backbone {saved.spec.backbone}: "
             f"{one_line(error)}\nWrite that step in another way, or export without --onnx."
         ) from error
     graph.metadata_props.add(key="outputs", value=json.dumps(label_set.output_names))
     return graph.SerializeToString()
-
-
-def _as_primitives(step: Callable[..., Any], inputs: list[Any]) -> Callable[..., list[Array]]:
-    """The same function, traced beforehand.
-
-    jax2onnx swaps Flax's layers for its own, which refuse some ordinary arguments. This way, a
-    user's backbone shows it nothing but JAX's primitives.
-    """
-    with jax.disable_jit():  # so that each pad is at the top level
-        traced = jax.make_jaxpr(step)(*inputs)
-
-    def evaluate(*arrays: Array) -> list[Array]:
-        program = traced.jaxpr
-        variables: list[Any] = [*program.constvars, *program.invars]
-        values = dict(zip(variables, (*traced.consts, *arrays), strict=True))
-        for equation in program.eqns:
-            operands = [x.val if isinstance(x, Literal) else values[x] for x in equation.invars]
-            values.update(zip(equation.outvars, _apply(equation, operands), strict=True))
-        return [values[result] for result in program.outvars]
-
-    return evaluate
-
-
-def _apply(equation: Any, operands: list[Any]) -> list[Any]:
-    primitive, params = equation.primitive, equation.params
-    if primitive.name == "pad":  # with N open, jax2onnx converts jnp.pad but not the primitive
-        (array, value), edges = operands, params["padding_config"]
-        if all(low >= 0 and high >= 0 and not interior for low, high, interior in edges):
-            return [jnp.pad(array, [edge[:2] for edge in edges], constant_values=value)]
-    if primitive.name == "custom_jvp_call" and params["call_jaxpr"].debug_info.func_name == "relu":
-        return [jax.nn.relu(*operands)]  # runtimes fuse a Relu into a Conv, but not a Max
-    results = primitive.bind(*operands, **primitive.get_bind_params(params))
-    return results if primitive.multiple_results else [results]
