@@ -87,16 +87,23 @@ def test_precision_suits_the_device(platform, capability, wanted):
 
 @pytest.mark.slow
 def test_half_precision_trains_as_float32_does():
+    """Over three seeds: in a single run, any change of rounding sends the loss another way."""
+
     def fall_in_loss(precision):
-        config = tiny_config(
-            "", train__precision=precision, train__learning_rate=0.01, train__augment=False
-        )
-        (step, state), losses = set_up(config, total_steps=150), []
-        for _ in range(150):
-            state, loss = take(step, state)
-            losses.append(loss)
-        assert state.skipped < 10
-        return np.nanmean(losses[:20]) - np.mean(losses[-20:])
+        settings = {"train__precision": precision, "train__learning_rate": 0.01}
+        configs = [
+            tiny_config("", seed=seed, train__augment=False, **settings) for seed in range(3)
+        ]
+        step, _ = set_up(configs[0], total_steps=150)
+        falls = []
+        for config in configs:
+            (_, state), losses = set_up(config), []
+            for _ in range(150):
+                state, loss = take(step, state)
+                losses.append(loss)
+            assert state.skipped < 10
+            falls.append(np.nanmean(losses[:20]) - np.mean(losses[-20:]))
+        return np.mean(falls)
 
     full, *halves = map(fall_in_loss, ("float32", "bfloat16", "float16"))
     assert full > 1 and halves == pytest.approx([full, full], rel=0.2)
