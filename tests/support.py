@@ -160,3 +160,7 @@ def whole_state_dict(head, prefix="feature_extractor"):
 
 def expected_logits(prefix):
     return np.hstack([EXPECTED[f"{prefix}/{task}"] for task in ("VA", "EXPR", "AU")])
+
+
+def example_flags(name, data, **changes):
+    return [f"--config={EXAMPLES / name}", *tiny_flags(data, **changes)[1:]]

@@ -82,6 +82,7 @@ def test_a_submission_is_whole_or_absent(model_folder, data, tmp_path, submit, m
     assert (tmp_path / "out.txt").read_text() == last_one and len(list(tmp_path.iterdir())) == 2
 
 
+@pytest.mark.slow
 def test_the_report_is_self_contained_and_keeps_names_as_text(workdir, own_data, tmp_path, cli):
     name = "_<script>$^^$&"
     run = shutil.copytree(workdir, tmp_path / name)

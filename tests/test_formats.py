@@ -50,6 +50,7 @@ def test_format_1_gets_its_precision_from_the_runs_record(tmp_path):
 
 
 @pytest.mark.parametrize("version", VERSIONS)
+@pytest.mark.slow
 def test_every_formats_workdir_trains_on(tmp_path, version):
     folder = shutil.copytree(FORMATS / version, tmp_path / version)
     config = config_of(folder / "workdir")

@@ -125,6 +125,7 @@ def test_a_step_on_four_devices_equals_a_step_on_one():
     subprocess.run([sys.executable, "-c", program], cwd=TESTS, env=four, check=True)
 
 
+@pytest.mark.slow
 def test_a_step_that_is_not_finite_is_skipped_and_counted(paper):
     step, before = paper
     after, _ = take(step, before, BATCH._replace(labels=np.full((16, 15), 3e38, np.float32)))

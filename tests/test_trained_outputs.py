@@ -124,6 +124,7 @@ def test_a_run_that_no_validation_label_could_score_is_refused(own_data, tmp_pat
     relabel(own_data, keep=["valence"], split="validation")
     with pytest.raises(UserError, match=r"no label that this run trains \(expression\)"):
         train_and_evaluate(tiny_config(own_data), tmp_path / "run")
+    assert not (tmp_path / "run" / "run.json").exists()
 
 
 def test_an_ensemble_takes_each_output_from_the_models_that_know_it():

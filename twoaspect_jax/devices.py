@@ -38,6 +38,11 @@ def shardings(devices: Sequence[Any]) -> tuple[NamedSharding, NamedSharding]:
     return NamedSharding(mesh, PartitionSpec()), NamedSharding(mesh, PartitionSpec("frames"))
 
 
+def shapes_of(tree: Any, sharding: NamedSharding) -> Any:
+    """Stand-ins for arrays, to compile for."""
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), tree)
+
+
 def use_compilation_cache() -> None:
     """Commands call this; importing the package changes none of JAX's settings."""
     if not jax.config.jax_compilation_cache_dir:

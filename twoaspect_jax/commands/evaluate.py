@@ -30,7 +30,7 @@ def run(arguments: Namespace) -> None:
     split = open_split(
         arguments.data, "validation", arguments.images, arguments.skip_missing_images
     )
-    predictor = options.load_predictor(arguments.models, arguments)
+    predictor = options.make_predictor(options.load_models(arguments.models), arguments)
     options.name_untrained(predictor)
     _compare_labels(predictor.label_set, split.rows.label_set, arguments.data)
     scores = predict_rows(predictor, split).scores()

@@ -11,6 +11,7 @@ from twoaspect_jax.user_code import run_file
 
 if TYPE_CHECKING:
     from twoaspect_jax.inference.predictor import Predictor
+    from twoaspect_jax.weights.saved import SavedModel
 
 log = logging.getLogger(__name__)
 
@@ -92,13 +93,17 @@ def add_json(parser: ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON in place of a table")
 
 
-def load_predictor(names: list[str], arguments: Namespace) -> "Predictor":
-    from twoaspect_jax.devices import use_compilation_cache
-    from twoaspect_jax.inference.predictor import Predictor
+def load_models(names: list[str]) -> list["SavedModel"]:
     from twoaspect_jax.weights.loading import load_model
 
+    return [load_model(name) for name in names]
+
+
+def make_predictor(models: list["SavedModel"], arguments: Namespace) -> "Predictor":
+    from twoaspect_jax.devices import use_compilation_cache
+    from twoaspect_jax.inference.predictor import Predictor
+
     use_compilation_cache()
-    models = [load_model(name) for name in names]
     return Predictor(models, arguments.batch_size, arguments.mirror, arguments.precision)
 
 

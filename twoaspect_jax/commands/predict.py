@@ -58,12 +58,13 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(arguments: Namespace) -> None:
     from twoaspect_jax.api import Model
 
-    models, clips, problems = _sort_out(arguments)
-    predictor = options.load_predictor(models, arguments)
-    outputs = _outputs(arguments, clips, predictor.label_set)
-    read = chain(options.model_files(models), *(clip.files for clip in clips))
+    names, clips, problems = _sort_out(arguments)
+    models = options.load_models(names)
+    outputs = _outputs(arguments, clips, models[0].spec.label_set)
+    read = chain(options.model_files(names), *(clip.files for clip in clips))
     read = chain(read, map(Path, arguments.inputs), filter(None, [arguments.detector]))
     check_outputs([name for output in outputs for name in output.names()], read)
+    predictor = options.make_predictor(models, arguments)
     model = Model(predictor, arguments.aligned, arguments.detector, arguments.detection_size)
     options.name_untrained(predictor)
     _record(model, clips, outputs, problems, two_way=not arguments.one_way)

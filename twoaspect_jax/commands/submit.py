@@ -37,9 +37,10 @@ def run(arguments: Namespace) -> None:
     present = paths != ""
     nearest = nearest_with_image(rows, present)
     read = chain([arguments.list], options.model_files(arguments.models), map(Path, paths[present]))
-    predictor = options.load_predictor(arguments.models, arguments)
-    label_set = predictor.label_set
+    models = options.load_models(arguments.models)
+    label_set = models[0].spec.label_set
     check_outputs([(arguments.out, submission_kind(label_set))], read)
+    predictor = options.make_predictor(models, arguments)
     if predictor.untrained:
         raise UserError(
             f"A submission needs every task, and no label trained these outputs: "

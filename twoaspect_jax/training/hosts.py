@@ -52,7 +52,7 @@ def map_shards(work: Callable[[np.ndarray], np.ndarray], items: np.ndarray) -> n
     return multihost_utils.process_allgather(whole).sum(axis=0)
 
 
-def check_same_data(data_digest: str) -> None:
+def check_equal_data(data_digest: str) -> None:
     others = [host for host, found in gather(data_digest).items() if found != data_digest]
     if others:
         raise UserError(

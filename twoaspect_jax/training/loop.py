@@ -25,7 +25,7 @@ from twoaspect_jax.files import PathLike, plain_path, write_text
 from twoaspect_jax.settings import check_settings
 from twoaspect_jax.stopping import Interrupted, stop_requests
 from twoaspect_jax.training import claim, hosts, record
-from twoaspect_jax.training.batches import Batch, load_batches
+from twoaspect_jax.training.batches import load_batches
 from twoaspect_jax.training.losses import balanced_weights
 from twoaspect_jax.training.metrics_log import MetricsLog
 from twoaspect_jax.training.progress import PATIENCE, Progress
@@ -65,14 +65,14 @@ class Run:
         self.training, self.validation = hosts.together(lambda: splits.load_data(data))
         rows = self.training.rows
         self.digest = splits.digest(rows, self.validation.rows)
-        hosts.check_same_data(self.digest)
+        hosts.check_equal_data(self.digest)
         self.sampler = ClipSampler(
             rows, train.batch_size, data.clip_length, config.seed, data.balance
         )
         self.steps_per_epoch = train.steps_per_epoch or self.sampler.steps_per_pass
 
         start = hosts.from_leader(self._find_start)
-        self.spec, self.trained = start.model.spec, start.model.trained
+        self.spec = start.model.spec
         self.steps = range(start.step, train.epochs * self.steps_per_epoch)
         weights = {}
         if config.loss.class_weights:
@@ -82,6 +82,9 @@ class Run:
         self.replicated, self.sharded = shardings(jax.devices())
         state = TrainState.create(self.spec, start.model.weights, config, self.train_step.optimizer)
         self.state = self._to_devices(state.restore(start.training) if start.step else state)
+        self.lowered = self.train_step.lower(self.state)
+        self.trained = self._labels_trained(start.model.trained)
+        check_can_score(self.validation.rows, self.trained)
         hosts.from_leader(partial(self._record_launch, start))
         claim.warn_unless_shared(folder)
         self.metrics: MetricsLog | None = None  # the leader alone has one, and a saver
@@ -91,6 +94,14 @@ class Run:
             record.check_same_data(self.folder, self.digest)
             return checkpoint
         return Checkpoint(0, initial_model(self.config, self.training.rows.label_set), {})
+
+    def _labels_trained(self, inherited: tuple[str, ...]) -> tuple[str, ...]:
+        """Tracing has told which tasks the loss has a term for."""
+        _, outcome = self.lowered.out_info
+        label_set = self.spec.label_set
+        tasks = [t for t in label_set.tasks if t in outcome.terms and self.config.loss[t]]
+        learnt = labels_learnt(self.training.rows, tasks).union(inherited)
+        return tuple(name for name in label_set.label_names if name in learnt)
 
     def _record_launch(self, start: Checkpoint) -> None:
         self.record = record.record_launch(self.folder, self.config, self.digest, start)
@@ -156,13 +167,13 @@ class Run:
         """Yields each step's number once it is queued on the devices."""
         train = self.config.train
         key = self._to_devices(jax.random.PRNGKey(self.config.seed))
+        compiled = self.lowered.compile()
+        check_host_memory(compiled)
+        progress.begin()
         batches = load_batches(self.training, self.sampler, self.steps, self.sharded)
         first_traced = min(self.steps.start + UNPROFILED_STEPS, self.steps.stop - 1)
         with closing(batches), ExitStack() as trace:
             for step, batch in enumerate(batches, self.steps.start + 1):
-                if step == self.steps.start + 1:
-                    compiled = self._compile(batch, key)
-                    progress.begin()
                 if train.profile_steps and step == first_traced + 1 and self.metrics:
                     trace.enter_context(jax.profiler.trace(plain_path(self.metrics.tensorboard)))
                 self.state, outcome = compiled(self.state, batch, key)
@@ -172,19 +183,6 @@ class Run:
                     progress.catch_up()
                     trace.close()
                 yield step
-
-    def _compile(self, batch: Batch, key: jax.Array) -> Any:
-        """Tracing also tells which tasks the loss has a term for, and so what the run trains."""
-        lowered = self.train_step.jitted.lower(self.state, batch, key)
-        _, outcome = lowered.out_info
-        label_set = self.spec.label_set
-        tasks = [t for t in label_set.tasks if t in outcome.terms and self.config.loss[t]]
-        learnt = labels_learnt(self.training.rows, tasks).union(self.trained)
-        self.trained = tuple(name for name in label_set.label_names if name in learnt)
-        check_can_score(self.validation.rows, self.trained)
-        compiled = lowered.compile()
-        check_host_memory(compiled)
-        return compiled
 
     def _checkpoint(self, step: int, progress: Progress) -> Checkpoint:
         """At an epoch's end, the model is validated first."""

@@ -11,7 +11,7 @@ from flax import nnx
 from jax import Array
 from ml_collections import ConfigDict
 
-from twoaspect_jax.devices import choose_precision, shardings
+from twoaspect_jax.devices import choose_precision, shapes_of, shardings
 from twoaspect_jax.errors import UserError
 from twoaspect_jax.labels import TASKS
 from twoaspect_jax.model.assembly import Weights, assemble, weights_of
@@ -62,13 +62,20 @@ class TrainStep:
         optimizer = (config.train.optimizer or paper_optimizer)(config, self.schedule)
         self.optimizer = optax.with_extra_args_support(optimizer)
 
-        replicated, sharded = shardings(devices)
+        replicated, sharded = self._shardings = shardings(devices)
         self.jitted = jax.jit(
             products_in(self.dtype)(self._step),  # all of it, as kernels' gradients are traced last
             in_shardings=(replicated, sharded, replicated),
             out_shardings=replicated,
             donate_argnums=0,
         )
+
+    def lower(self, state: TrainState) -> jax.stages.Lowered:
+        """Traces the step. Only the state's shapes are read."""
+        replicated, sharded = self._shardings
+        batch = Batch.abstract(self.config.train.batch_size, self.spec.label_set)
+        state, key = shapes_of((state, jax.random.PRNGKey(0)), replicated)
+        return self.jitted.lower(state, shapes_of(batch, sharded), key)
 
     def _step(self, state: TrainState, batch: Batch, key: Array) -> tuple[TrainState, Outcome]:
         scaled = self.dtype == jnp.float16
