@@ -127,3 +127,12 @@ def aligned(model_folder):
     import twoaspect_jax
 
     return twoaspect_jax.load(model_folder, aligned=True)
+
+
+@pytest.fixture
+def torch():
+    from support import optional
+
+    torch = optional("torch")
+    with torch.no_grad():
+        yield torch

@@ -9,14 +9,18 @@ import sys
 from functools import cache
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
+from reference import recipe
 
 from twoaspect_jax.config import load_config
 from twoaspect_jax.data.annotations import HEADER, Rows, format_row, read_rows
 from twoaspect_jax.labels import CHALLENGE
+from twoaspect_jax.model.assembly import assemble
 from twoaspect_jax.model.backbones import find_backbone
-from twoaspect_jax.model.spec import ModelSpec
+from twoaspect_jax.model.preprocessing import preprocess
+from twoaspect_jax.model.spec import IMAGENET_MEAN, IMAGENET_STD, ModelSpec
 from twoaspect_jax.weights import hub
 from twoaspect_jax.weights.published_layouts import INCEPTION_LAYERS
 from twoaspect_jax.weights.saved import SavedModel, weight_shapes
@@ -164,3 +168,18 @@ def expected_logits(prefix):
 
 def example_flags(name, data, **changes):
     return [f"--config={EXAMPLES / name}", *tiny_flags(data, **changes)[1:]]
+
+
+def images(size, frames=2):
+    spec = ModelSpec(image_size=size, mean=IMAGENET_MEAN, std=IMAGENET_STD)
+    return np.array(preprocess(recipe.frames()[:frames] / 255, spec))
+
+
+def backbone_of(saved):
+    shapes = weight_shapes(saved.spec).items()
+    blank = {name: np.zeros(shape, np.float32) for name, shape in shapes}
+    return assemble(saved.spec, blank | saved.weights).backbone
+
+
+def run_backbone(saved, x):
+    return jax.jit(lambda backbone, x: backbone(x))(backbone_of(saved), x)

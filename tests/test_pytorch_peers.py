@@ -10,55 +10,33 @@ from flax import nnx
 from reference import recipe
 from support import (
     EXAMPLES,
+    backbone_of,
     expected_logits,
+    images,
     optional,
     pretrained_file,
     random_faces,
     random_labels,
+    run_backbone,
     whole_state_dict,
 )
 from test_train_step import task_losses
 
 from twoaspect_jax.config import load_config
 from twoaspect_jax.labels import CHALLENGE
-from twoaspect_jax.model.assembly import assemble, weights_of
-from twoaspect_jax.model.backbones import Backbone, dinov2, register_backbone
+from twoaspect_jax.model.assembly import weights_of
+from twoaspect_jax.model.backbones import Backbone, register_backbone, vit, vit_entries
 from twoaspect_jax.model.kernels import batch_norm_relu
 from twoaspect_jax.model.layers import batch_norm
-from twoaspect_jax.model.preprocessing import preprocess
 from twoaspect_jax.model.rematerialization import rematerialize_blocks
-from twoaspect_jax.model.spec import IMAGENET_MEAN, IMAGENET_STD, ModelSpec
 from twoaspect_jax.training.augment import jitter
 from twoaspect_jax.training.losses import balanced_weights
 from twoaspect_jax.training.start import initial_model
 from twoaspect_jax.weights.convert import convert
 from twoaspect_jax.weights.loading import load_weights
-from twoaspect_jax.weights.saved import weight_shapes
 from twoaspect_jax.weights.state_dict import read_state_dict
 
 pytestmark = pytest.mark.usefixtures("full_float32")
-
-
-@pytest.fixture
-def torch():
-    torch = optional("torch")
-    with torch.no_grad():
-        yield torch
-
-
-def images(size, frames=2):
-    spec = ModelSpec(image_size=size, mean=IMAGENET_MEAN, std=IMAGENET_STD)
-    return np.array(preprocess(recipe.frames()[:frames] / 255, spec))
-
-
-def backbone_of(saved):
-    shapes = weight_shapes(saved.spec).items()
-    blank = {name: np.zeros(shape, np.float32) for name, shape in shapes}
-    return assemble(saved.spec, blank | saved.weights).backbone
-
-
-def run_backbone(saved, x):
-    return jax.jit(lambda backbone, x: backbone(x))(backbone_of(saved), x)
 
 
 @pytest.mark.slow
@@ -104,7 +82,9 @@ def patch_tokens(torch, model, x):
 @pytest.mark.parametrize(("size", "blocks"), [(224, 0), (98, 4)])
 @pytest.mark.slow
 def test_dinov2_agrees_with_transformers(torch, size, blocks):
-    saved = initial_model(load_config("best", {"model.backbone_blocks": blocks}))
+    saved = initial_model(
+        load_config("mtl", {"model.backbone": "dinov2_small", "model.backbone_blocks": blocks})
+    )
     theirs = optional("transformers").Dinov2Model.from_pretrained(
         pretrained_file("dinov2_small").parent, num_hidden_layers=blocks or 12
     )
@@ -139,8 +119,9 @@ def test_a_small_dinov2_and_its_gradients(torch, tmp_path, gated):
     }
     config = transformers.Dinov2Config(**sizes, use_swiglu_ffn=gated, initializer_range=0.1)
     theirs = transformers.Dinov2Model(config)
-    build = partial(dinov2.DINOv2, 128, 2, gated)
-    register_backbone("small_dinov2", Backbone(build, 128, keys=dinov2.KEYS))
+    sizes = {"width": 128, "depth": 2, "heads": 2, "patch": 14, "grid": 37}
+    build = partial(vit.ViT, **sizes, layer_scale=True, gated=gated)
+    register_backbone("small_dinov2", Backbone(build, 128, keys=vit_entries.KEYS))
 
     def as_ours():
         theirs.save_pretrained(tmp_path)

@@ -108,6 +108,15 @@ SETTINGS = {
     ),
     "train.augment": Setting(True, "Augment: by default, the paper's crop, mirror and jitter."),
     "train.augmentation": Setting(None, "Your own [augmentation](extending.md#augmentation)."),
+    "train.store_features": Setting(
+        True,
+        "With a frozen backbone, [compute its maps once](training.md#stored-features). The "
+        "built-in augmentation then only mirrors.",
+        True,
+    ),
+    "train.store_gb": Setting(
+        64.0, "The most disk space that all stored features may take together.", True
+    ),
     "train.precision": Setting(
         "auto",
         "The backbone's [precision](performance.md#precision). Or `float32`, `bfloat16`, "

@@ -30,16 +30,15 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    from twoaspect_jax.weights.convert import convert
+    from twoaspect_jax.weights.convert import convert_file
     from twoaspect_jax.weights.saved import write_model_folder
-    from twoaspect_jax.weights.state_dict import read_state_dict
 
     told = {name: value for name in TOLD if (value := getattr(arguments, name)) is not None}
     for name in told.keys() & {"mean", "std"}:
         told[name] = tuple(told[name])
     if max(told.get("mean", [0])) > 1:
         raise UserError("--mean and --std are for pixels from 0 to 1; divide both by 255.")
-    model = convert(read_state_dict(arguments.file), arguments.file, **told)
+    model = convert_file(arguments.file, **told)
     write_model_folder(model, arguments.out)
 
     spec = model.spec

@@ -111,19 +111,24 @@ class PreparedSplit:
     rows: Rows
     index: np.ndarray
     source: _Source
+    version: str  # changes with any image of the annotation file
 
     def __getitem__(self, chosen: np.ndarray) -> "PreparedSplit":
-        return PreparedSplit(self.rows[chosen], self.index[chosen], self.source)
+        return PreparedSplit(self.rows[chosen], self.index[chosen], self.source, self.version)
 
     def faces(self, chosen: np.ndarray) -> np.ndarray:
         """uint8 [len(chosen), 112, 112, 3]."""
-        faces = np.empty((len(chosen), FACE_SIZE, FACE_SIZE, 3), np.uint8)
-        for face, data in zip(faces, self.encoded(chosen), strict=True):
+        return self.images(self.index[chosen])
+
+    def images(self, indices: np.ndarray) -> np.ndarray:
+        """The faces at these places in the prepared data set."""
+        faces = np.empty((len(indices), FACE_SIZE, FACE_SIZE, 3), np.uint8)
+        for face, data in zip(faces, self.encoded(indices), strict=True):
             face[...] = decode(data)
         return faces
 
-    def encoded(self, chosen: np.ndarray) -> list[bytes]:
-        places = [divmod(index, FACES_PER_RECORD) for index in self.index[chosen].tolist()]
+    def encoded(self, indices: np.ndarray) -> list[bytes]:
+        places = [divmod(index, FACES_PER_RECORD) for index in indices.tolist()]
         packs = {record: self.source.pack(record) for record in {record for record, _ in places}}
         return [packs[record][place] for record, place in places]
 
@@ -134,7 +139,8 @@ def prepare(split: Split) -> PreparedSplit:
     distinct = split[timeline.source]
     create = partial(AlignedFaces, distinct)
     builder, folder = cached_builder(create, split.rows.path, fingerprint(distinct))
-    return PreparedSplit(split.rows, timeline.index, _Source(builder, folder))
+    version = f"{folder.parent.name}-{folder.name}"
+    return PreparedSplit(split.rows, timeline.index, _Source(builder, folder), version)
 
 
 def cached_builder(create: Callable[[Path], Any], source: Path, version: str) -> tuple[Any, Path]:

@@ -60,7 +60,7 @@ class LabelledFaces(tfds.core.ShardBasedBuilder):
         va, expression, aus = (
             np.nan_to_num(rows.labels_of(task)[shard], nan=MISSING[task]) for task in MISSING
         )
-        for place, data in enumerate(self._split.encoded(shard)):
+        for place, data in enumerate(self._split.encoded(self._split.index[shard])):
             row = int(shard[place])
             record = {"image": _plain_image(data), "video": rows.videos[row]}
             record["frame"] = rows.frames[row]

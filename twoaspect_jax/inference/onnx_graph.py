@@ -9,7 +9,7 @@ from jax import Array
 from twoaspect_jax.errors import UserError, one_line
 from twoaspect_jax.inference.onnx_primitives import as_primitives
 from twoaspect_jax.inference.predictor import ensemble_weights, to_outputs
-from twoaspect_jax.inference.programs import face_stages
+from twoaspect_jax.inference.programs import face_maps, map_stages
 from twoaspect_jax.labels import FACE_SIZE
 from twoaspect_jax.model.assembly import assemble
 from twoaspect_jax.model.folding import fold_batch_norm
@@ -28,7 +28,7 @@ def onnx_graph(saved: SavedModel) -> bytes:
     label_set = saved.spec.label_set
 
     def step(faces: Array, state: Array, gaps: Array, starts: Array) -> tuple[Array, Array]:
-        logits = face_stages(model, faces, saved.mirror)["logits"]
+        logits = map_stages(model, face_maps(model, faces, saved.mirror))["logits"]
         state = advance(state, *model.recurrence(logits, gaps, starts, opens=starts))
         return to_outputs(state, label_set) * ensemble_weights([saved]), state
 

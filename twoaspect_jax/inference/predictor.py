@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -13,7 +13,8 @@ import numpy as np
 from twoaspect_jax.devices import choose_precision, explain_out_of_memory, shardings
 from twoaspect_jax.errors import UserError
 from twoaspect_jax.inference import programs
-from twoaspect_jax.labels import LabelSet
+from twoaspect_jax.labels import FACE_SIZE, LabelSet
+from twoaspect_jax.model.assembly import weights_of
 from twoaspect_jax.model.network import Stages
 from twoaspect_jax.model.smoothing import smooth_clips
 from twoaspect_jax.prefetch import prefetch
@@ -72,15 +73,31 @@ class Predictor:
         return other
 
     def stages(self, faces: np.ndarray, names: Sequence[str], member: int = 0) -> Stages:
-        """One model's, for any number of uint8 [112, 112, 3] faces."""
-        network, mirror, batches = self._networks[member], self._mirror[member], []
+        """One model's, for any number of uint8 [112, 112, 3] faces, or of their views' maps."""
+        program = partial(programs.batch_stages, *self._networks[member])
+        return self._in_batches(lambda x: program(x, tuple(names), self._mirror[member]), faces)
+
+    def feature_maps(self, faces: np.ndarray) -> np.ndarray:
+        """The first model's, in its precision."""
+        return self._in_batches(partial(programs.batch_maps, *self._networks[0]), faces)
+
+    def trace_backbone(self) -> tuple[jax.stages.Lowered, list[jax.Array]]:
+        """All that decides `feature_maps`: the program for one face, and the weights it reads."""
+        structure, leaves = self._networks[0]
+        shapes = [jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in leaves]
+        face = jax.ShapeDtypeStruct((1, FACE_SIZE, FACE_SIZE, 3), np.uint8)
+        backbone = jax.tree.unflatten(structure, leaves).backbone
+        return programs.batch_maps.lower(structure, shapes, face), list(
+            weights_of(backbone).values()
+        )
+
+    def _in_batches(self, program: Callable[[jax.Array], Any], inputs: np.ndarray) -> Any:
+        batches = []
         with explain_out_of_memory("lower --batch-size, or eval.batch_size in training"):
-            for first in range(0, max(len(faces), 1), self.batch_size):
-                batch = _padded(faces[first : first + self.batch_size], self.batch_size)
-                batch = jax.device_put(batch, self._sharded)
-                found = programs.batch_stages(*network, batch, tuple(names), mirror)
-                batches.append(jax.device_get(found))
-        return jax.tree.map(lambda *parts: np.concatenate(parts)[: len(faces)], *batches)
+            for first in range(0, max(len(inputs), 1), self.batch_size):
+                batch = _padded(inputs[first : first + self.batch_size], self.batch_size)
+                batches.append(jax.device_get(program(jax.device_put(batch, self._sharded))))
+        return jax.tree.map(lambda *parts: np.concatenate(parts)[: len(inputs)], *batches)
 
     def logits(self, faces: np.ndarray) -> np.ndarray:
         logits = self.empty_logits(len(faces))

@@ -1,4 +1,4 @@
-"""What the predictor compiles: faces to stages, and one pass of smoothing.
+"""What the predictor compiles: faces to feature maps or stages, and one pass of smoothing.
 
 Each takes a model as jax.tree.flatten gives it, since walking the modules at every call would cost
 milliseconds.
@@ -35,23 +35,36 @@ def _fold(
     return model
 
 
-def face_stages(model: TwoAspect, faces: Array, mirror: bool) -> Stages:
-    """With `mirror`, the logits are the mean over each face and its mirror image."""
+def face_maps(model: TwoAspect, faces: Array, mirror: bool) -> Array:
+    """[frames, views, rows, columns, channels]: of each face, and with `mirror` of its image."""
     images = preprocess(to_unit_range(faces), model.spec).astype(model.activations)
-    if not mirror:
-        return model(images)
-    pairs = jnp.stack([images, images[:, :, ::-1]], axis=1)  # side by side, so on one device
-    stages = model(pairs.reshape(-1, *images.shape[1:]))
-    by_pair = jax.tree.map(lambda stage: stage.reshape(-1, 2, *stage.shape[1:]), stages)
-    unmirrored = jax.tree.map(lambda stage: stage[:, 0], by_pair)
-    return unmirrored | {"logits": by_pair["logits"].mean(axis=1)}
+    # A face's views lie side by side, and so on one device.
+    views = jnp.stack([images, images[:, :, ::-1]], axis=1) if mirror else images[:, None]
+    maps = model.feature_map(views.reshape(-1, *images.shape[1:]))
+    return maps.reshape(-1, views.shape[1], *maps.shape[1:])
+
+
+def map_stages(model: TwoAspect, maps: Array) -> Stages:
+    """The first view's, but for the logits, which are the mean over the views."""
+    stages = model.head(maps.reshape(-1, *maps.shape[2:]))
+    by_view = jax.tree.map(lambda x: x.reshape(-1, maps.shape[1], *x.shape[1:]), stages)
+    first = jax.tree.map(lambda stage: stage[:, 0], by_view)
+    return first | {"logits": by_view["logits"].mean(axis=1)}
+
+
+@partial(jax.jit, static_argnums=0)
+def batch_maps(structure: Any, leaves: list[Array], faces: Array) -> Array:
+    return face_maps(jax.tree.unflatten(structure, leaves), faces, mirror=False)[:, 0]
 
 
 @partial(jax.jit, static_argnums=(0, 3, 4))
 def batch_stages(
-    structure: Any, leaves: list[Array], faces: Array, names: tuple[str, ...], mirror: bool
+    structure: Any, leaves: list[Array], inputs: Array, names: tuple[str, ...], mirror: bool
 ) -> Stages:
-    stages = face_stages(jax.tree.unflatten(structure, leaves), faces, mirror)
+    """`inputs` are uint8 faces, or what face_maps has made of them."""
+    model = jax.tree.unflatten(structure, leaves)
+    maps = face_maps(model, inputs, mirror) if inputs.dtype == jnp.uint8 else inputs
+    stages = map_stages(model, maps)
     return jax.tree.map(lambda stage: stage.astype(jnp.float32), {n: stages[n] for n in names})
 
 

@@ -17,6 +17,8 @@ from twoaspect_jax.progress import progress_bar
 from twoaspect_jax.scoring.metrics import full_score
 from twoaspect_jax.scoring.thresholds import decide, translate
 
+Reader = Callable[[np.ndarray], np.ndarray]
+
 
 class FaceSource(Protocol):
     @property
@@ -51,10 +53,15 @@ def predict_rows(
     split: FaceSource,
     distribute: Callable[..., np.ndarray] = operator.call,
     show_progress: bool = True,
+    read: Reader | None = None,
 ) -> RowResults:
-    """Each distinct image is predicted once, by `distribute(work, indices)`."""
+    """Each distinct image is predicted once, by `distribute(work, indices)`.
+
+    `read` gives rows' feature maps, to predict from in place of their faces.
+    """
     timeline = Timeline.of(split.rows)
-    logits = distribute(partial(_logits, predictor, split, show_progress), timeline.source)
+    work = partial(_logits, predictor, read or split.faces, show_progress)
+    logits = distribute(work, timeline.source)
     gaps, starts = frame_gaps(timeline.rows.frames), video_starts(timeline.rows)
     return RowResults(
         split.rows,
@@ -66,11 +73,11 @@ def predict_rows(
 
 
 def _logits(
-    predictor: Predictor, split: FaceSource, show_progress: bool, chosen: np.ndarray
+    predictor: Predictor, read: Reader, show_progress: bool, chosen: np.ndarray
 ) -> np.ndarray:
     size, logits = predictor.batch_size, predictor.empty_logits(len(chosen))
     firsts = range(0, len(chosen), size)
-    faces = prefetch(split.faces, (chosen[first : first + size] for first in firsts))
+    faces = prefetch(read, (chosen[first : first + size] for first in firsts))
     options: Any = {"total": len(chosen), "leave": False, "disable": not show_progress}
     with progress_bar("Predicting", "frames", **options) as bar:
         for first, batch in zip(firsts, predictor.stream_logits(faces), strict=True):

@@ -93,6 +93,9 @@ class TwoAspect(nnx.Module):
 
     def __call__(self, images: Array) -> Stages:
         """Preprocessed images to unsmoothed "logits", with the stages on the way by name."""
+        return self.head(self.feature_map(images))
+
+    def feature_map(self, images: Array) -> Array:
         with products_in(self.activations):
             feature_map = self.backbone(images.astype(self.activations))
         shape = feature_map.shape
@@ -101,7 +104,7 @@ class TwoAspect(nnx.Module):
                 f"The backbone {self.spec.backbone} gives the shape {list(shape)}; it must be "
                 f"[frames, rows, columns, {self.channels}], as its entry's `channels` says."
             )
-        return self.head(feature_map.astype(self.activations))
+        return feature_map.astype(self.activations)
 
     def head(self, feature_map: Array) -> Stages:
         pooled = feature_map.mean(axis=(1, 2), dtype=jnp.float32)

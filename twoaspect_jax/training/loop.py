@@ -26,6 +26,7 @@ from twoaspect_jax.settings import check_settings
 from twoaspect_jax.stopping import Interrupted, stop_requests
 from twoaspect_jax.training import claim, hosts, record
 from twoaspect_jax.training.batches import load_batches
+from twoaspect_jax.training.frozen import StoredFeatures
 from twoaspect_jax.training.losses import balanced_weights
 from twoaspect_jax.training.metrics_log import MetricsLog
 from twoaspect_jax.training.progress import PATIENCE, Progress
@@ -82,7 +83,13 @@ class Run:
         self.replicated, self.sharded = shardings(jax.devices())
         state = TrainState.create(self.spec, start.model.weights, config, self.train_step.optimizer)
         self.state = self._to_devices(state.restore(start.training) if start.step else state)
-        self.lowered = self.train_step.lower(self.state)
+        self.stored = None
+        if config.model.freeze_backbone and train.store_features:
+            data = self.training, self.validation, self.sampler
+            self.stored = StoredFeatures(start.model, config, *data)
+        self.stored_training = self.stored if self.stored and self.stored.serves_training else None
+        maps = self.stored_training and self.stored_training.store
+        self.lowered = self.train_step.lower(self.state, maps)
         self.trained = self._labels_trained(start.model.trained)
         check_can_score(self.validation.rows, self.trained)
         hosts.from_leader(partial(self._record_launch, start))
@@ -127,6 +134,8 @@ class Run:
         if not self.steps:
             return
         train = self.config.train
+        if self.stored:
+            hosts.together(partial(self.stored.fill, self.steps))
         with ExitStack() as held:
             stop_asked = held.enter_context(stop_requests())
             hosts.from_leader(lambda: self._open_outputs(held))
@@ -170,7 +179,9 @@ class Run:
         compiled = self.lowered.compile()
         check_host_memory(compiled)
         progress.begin()
-        batches = load_batches(self.training, self.sampler, self.steps, self.sharded)
+        batches = load_batches(
+            self.training, self.sampler, self.steps, self.sharded, self.stored_training
+        )
         first_traced = min(self.steps.start + UNPROFILED_STEPS, self.steps.stop - 1)
         with closing(batches), ExitStack() as trace:
             for step, batch in enumerate(batches, self.steps.start + 1):
@@ -195,7 +206,8 @@ class Run:
         )
         scores = None
         if step % self.steps_per_epoch == 0:
-            model, scores = validate(model, self.validation, self.config)
+            read = self.stored.for_validation if self.stored else None
+            model, scores = validate(model, self.validation, self.config, read)
             scores |= {"epoch": step // self.steps_per_epoch, "skipped_steps": int(state.skipped)}
             progress.log_validation(step, scores)
         return Checkpoint(step, model, state.training_arrays(), scores)

@@ -63,9 +63,10 @@ def choose_spec(config: ConfigDict, label_set: LabelSet, saved: SavedModel | Non
 
 def load_pretrained(config: ConfigDict) -> SavedModel | None:
     source, backbone = config.model.weights, config.model.backbone
-    told = {"likely_backbone": backbone}
+    told: dict[str, Any] = {"likely_backbone": backbone}
     if source == "default":  # which must fit this backbone, and no other
-        source, told = find_backbone(backbone).weights, {"backbone": backbone}
+        entry = find_backbone(backbone)
+        source, told = entry.weights, {"backbone": backbone, "mean": entry.mean, "std": entry.std}
     if source in (None, "none"):
         return None
     try:

@@ -70,10 +70,10 @@ class TrainStep:
             donate_argnums=0,
         )
 
-    def lower(self, state: TrainState) -> jax.stages.Lowered:
-        """Traces the step. Only the state's shapes are read."""
+    def lower(self, state: TrainState, maps: Any = None) -> jax.stages.Lowered:
+        """Traces the step from shapes alone: for faces, or for stored feature maps like `maps`."""
         replicated, sharded = self._shardings
-        batch = Batch.abstract(self.config.train.batch_size, self.spec.label_set)
+        batch = Batch.abstract(self.config.train.batch_size, self.spec.label_set, maps)
         state, key = shapes_of((state, jax.random.PRNGKey(0)), replicated)
         return self.jitted.lower(state, shapes_of(batch, sharded), key)
 
@@ -107,10 +107,6 @@ class TrainStep:
         """Gives the loss's terms, and the new batch statistics."""
         config, label_set = self.config, self.spec.label_set
         augment_key, dropout_key = jax.random.split(jax.random.fold_in(key, state.step))
-        images = to_unit_range(batch.faces)
-        if config.train.augment:
-            images = self.augmentation(config, augment_key, batch._replace(faces=images))
-
         weights = params | state.batch_stats | state.frozen
         model = assemble(self.spec, weights, self.dtype, dropout_key)
         model.train()
@@ -118,7 +114,10 @@ class TrainStep:
             model.backbone.eval()
         elif config.train.rematerialize:
             rematerialize_blocks(model.backbone)
-        stages = model(preprocess(images, self.spec))
+        if batch.feature_maps is None:
+            stages = model(self._images(batch, augment_key))
+        else:
+            stages = model.head(batch.feature_maps)
         logits = stages["logits"]
         smoothed = model.smooth(logits, batch.gaps, batch.starts, batch.opens)
         stages["logits"], stages["smoothed"] = map(label_set.split_outputs, (logits, smoothed))
@@ -130,6 +129,12 @@ class TrainStep:
             raise UserError("loss.function must return a dictionary of scalars, by name.")
         batch_stats = weights_of(model, nnx.BatchStat)
         return terms, {name: batch_stats[name] for name in state.batch_stats}
+
+    def _images(self, batch: Batch, key: Array) -> Array:
+        images = to_unit_range(batch.faces)
+        if self.config.train.augment:
+            images = self.augmentation(self.config, key, batch._replace(faces=images))
+        return preprocess(images, self.spec)
 
     def _update(
         self, state: TrainState, grads: Weights, loss: Array, batch_stats: Weights

@@ -11,19 +11,19 @@ from twoaspect_jax.data.annotations import Rows
 from twoaspect_jax.data.dataset import PreparedSplit
 from twoaspect_jax.errors import UserError
 from twoaspect_jax.inference.predictor import NotFinite, Predictor
-from twoaspect_jax.inference.rows import predict_rows
+from twoaspect_jax.inference.rows import Reader, predict_rows
 from twoaspect_jax.scoring.thresholds import Thresholds
 from twoaspect_jax.training import hosts
 from twoaspect_jax.weights.saved import SavedModel
 
 
 def validate(
-    model: SavedModel, split: PreparedSplit, config: ConfigDict
+    model: SavedModel, split: PreparedSplit, config: ConfigDict, read: Reader | None = None
 ) -> tuple[SavedModel, dict[str, Any]]:
     """Gives the model with its thresholds, and its scores."""
     predictor = Predictor([model], config.eval.batch_size)
     try:
-        results = predict_rows(predictor, split, hosts.map_shards, hosts.is_leader())
+        results = predict_rows(predictor, split, hosts.map_shards, hosts.is_leader(), read)
     except NotFinite:
         raise UserError(
             "The model's outputs are no longer finite. Earlier checkpoints are kept; start a run "

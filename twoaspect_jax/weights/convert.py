@@ -1,14 +1,17 @@
 """Converts a PyTorch state dict. A file is a given architecture only if every tensor fits it."""
 
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from twoaspect_jax.errors import UserError, abridge
 from twoaspect_jax.model.assembly import abstract_model
-from twoaspect_jax.model.backbones import all_backbones, find_backbone
+from twoaspect_jax.model.backbones import all_backbones, find_backbone, registry, vit_entries
 from twoaspect_jax.model.spec import IMAGENET_MEAN, IMAGENET_STD, ModelSpec
 from twoaspect_jax.weights.published_layouts import SMM_EMOTIONNET, TWO_ASPECT, Layout, whole_model
 from twoaspect_jax.weights.saved import SavedModel
-from twoaspect_jax.weights.state_dict import Tensors
+from twoaspect_jax.weights.sidecars import FSFM, read_sidecars
+from twoaspect_jax.weights.state_dict import Tensors, read_state_dict
 from twoaspect_jax.weights.translation import Translation
 
 WHOLE_MODELS = {"a Two-Aspect model": TWO_ASPECT, "SMM-EmotionNet": SMM_EMOTIONNET}
@@ -22,17 +25,32 @@ class Attempt(NamedTuple):
     translation: Translation
 
 
+def convert_file(file: Path, likely_backbone: str = "", **settings: Any) -> SavedModel:
+    """`settings` come before what the files beside it say."""
+    tensors, described = read_state_dict(file), read_sidecars(file)
+    likely = [vit_entries.name_of(tensors, described.pop("heads", 0))]
+    likely.append(described.pop("architecture", ""))
+    likely.insert(0 if registry.is_users_own(likely_backbone) else len(likely), likely_backbone)
+    settings = described | settings
+    if "rep_decoder_embed.weight" in tensors and not {"mean", "std"} <= settings.keys():
+        raise UserError(
+            f"{file} is FSFM's, whose normalisation is its own. Keep its name, checkpoint-N.pth, "
+            f"and put {FSFM} beside it; or give `twoaspect convert` --mean and --std."
+        )
+    return convert(tensors, file, list(filter(registry.look_up, likely)), **settings)
+
+
 def convert(
-    tensors: Tensors, source: object, likely_backbone: str = "", **settings: Any
+    tensors: Tensors, source: object, likely_backbones: Sequence[str] = (), **settings: Any
 ) -> SavedModel:
     """`settings` are ModelSpec's fields, for what the tensors' shapes cannot tell.
 
-    Unless they name the backbone, every architecture is tried, and `likely_backbone` first.
+    Unless they name the backbone, every architecture is tried, and the likely ones first.
     """
     if "backbone" in settings:
         attempts = [_as_backbone(tensors, settings["backbone"])]
     else:
-        attempts = _attempts(tensors, likely_backbone, settings)
+        attempts = _attempts(tensors, likely_backbones, settings)
     fitting = [attempt for attempt in attempts if not attempt.translation.problems]
     if not fitting:
         raise _misfit(source, tensors, attempts)
@@ -48,18 +66,20 @@ def convert(
     return SavedModel.untuned(spec, translation.weights, trained)
 
 
-def _attempts(tensors: Tensors, likely_backbone: str, settings: dict[str, Any]) -> list[Attempt]:
-    if likely_backbone:
-        likely = _as_backbone(tensors, likely_backbone)
-        if not likely.translation.problems:
-            return [likely]
+def _attempts(tensors: Tensors, likely: Sequence[str], settings: dict[str, Any]) -> list[Attempt]:
     attempts = []
+    for name in likely:
+        attempts.append(_as_backbone(tensors, name))
+        if not attempts[-1].translation.problems:
+            return attempts
     for name, layout in WHOLE_MODELS.items():
         if sizes := _head_sizes(tensors, layout):
             attempts.append(_as_whole_model(tensors, name, sizes | layout.settings | settings))
             if not attempts[-1].translation.problems:
                 return attempts  # no backbone has a head's tensors
-    return attempts + [_as_backbone(tensors, name) for name in all_backbones()]
+    return attempts + [
+        _as_backbone(tensors, name) for name in all_backbones() if name not in likely
+    ]
 
 
 def _as_backbone(tensors: Tensors, name: str) -> Attempt:
@@ -94,7 +114,8 @@ def _misfit(source: object, tensors: Tensors, attempts: list[Attempt]) -> UserEr
     if near or len(attempts) == 1:
         name, _, translation = min(near or attempts, key=lambda a: len(a.translation.problems))
         return UserError(f"{source} does not fit {name}:\n{abridge(translation.problems)}")
+    known = ", ".join([*WHOLE_MODELS, *all_backbones(), *registry.FAMILIES])
     return UserError(
-        f"{source} fits none of {', '.join([*WHOLE_MODELS, *all_backbones()])}. Its first keys are "
-        f"{list(tensors)[:3]}. For a backbone of your own, see docs/extending.md."
+        f"{source} fits none of {known}. Its first keys are {list(tensors)[:3]}. For a backbone of "
+        "your own, see docs/extending.md."
     )

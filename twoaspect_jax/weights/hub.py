@@ -5,6 +5,8 @@ import hashlib
 import json
 import logging
 import re
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import safetensors
@@ -24,6 +26,10 @@ USUAL_FOLDERS = (
 LOG_IN = "log in with `hf auth login`, or set HF_TOKEN"
 
 
+class NoSuchFile(UserError):
+    """The hub answered, and the repository lacks it."""
+
+
 def default_revisions() -> dict[str, str]:
     """The backbones' repositories, each with the commit that was tested, if its entry pins one."""
     revisions = {}
@@ -41,19 +47,37 @@ def is_hub_id(name: str) -> bool:
     match = HUB_ID.fullmatch(name)
     if not match or Path(name).exists():
         return False
-    if name.partition("@")[0] in default_revisions():
+    if is_usual(name):
         return True
     folders = [*USUAL_FOLDERS, *(path.name.lower() for path in Path().iterdir() if path.is_dir())]
     return not difflib.get_close_matches(match["owner"].lower(), folders, cutoff=0.75)
 
 
-def download_folder(hub_id: str, filenames: tuple[str, ...], hint: str) -> Path:
+def is_usual(hub_id: str) -> bool:
+    """Whether it is a backbone's default, whose entry says all that there is to know."""
+    return hub_id.removeprefix(SCHEME).partition("@")[0] in default_revisions()
+
+
+def split_id(hub_id: str) -> tuple[str, str]:
+    """OWNER/NAME[@REVISION], and the path of a file in it, or ""."""
+    parts = hub_id.removeprefix(SCHEME).split("/")
+    if "@refs" in hub_id:  # as in @refs/pr/1
+        return "/".join(parts[:4]), "/".join(parts[4:])
+    return "/".join(parts[:2]), "/".join(parts[2:])
+
+
+def download_folder(
+    hub_id: str, filenames: Sequence[str], hint: str, if_present: Sequence[str] = ()
+) -> Path:
     """The cache's folder, with these files of one commit. The id may end in @REVISION."""
     repository, _, revision = hub_id.removeprefix(SCHEME).partition("@")
     for filename in filenames:
-        folder = download(repository, filename, hint, revision).parent
+        folder = download(repository, filename, hint, revision).parents[filename.count("/")]
         if COMMIT.fullmatch(folder.name):
             revision = folder.name
+    for filename in if_present:
+        with suppress(NoSuchFile):
+            download(repository, filename, hint, revision)
     return folder
 
 
@@ -85,7 +109,8 @@ def _fetch(repository: str, filename: str, revision: str, hint: str, again: bool
         )
     except Exception as error:  # the client passes on its HTTP library's errors
         cause, advice = _explain(error, repository)
-        raise UserError(
+        absent = isinstance(error, huggingface_hub.errors.RemoteEntryNotFoundError)
+        raise (NoSuchFile if absent else UserError)(
             f"{filename} of {repository} could not be downloaded from Hugging Face: "
             f"{one_line(cause)}\n{advice}; or {hint}."
         ) from None
@@ -117,7 +142,7 @@ def _is_whole(path: Path, sha256: str) -> bool:
     try:  # on a disk without links, all that is known is the format
         if path.suffix == ".json":
             json.loads(path.read_bytes())
-        else:
+        elif path.suffix == ".safetensors":
             safetensors.safe_open(path, "numpy")
     except (ValueError, safetensors.SafetensorError):
         return False

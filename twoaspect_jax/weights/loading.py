@@ -1,7 +1,7 @@
 """Opens weights by name: a workdir, a model folder, a PyTorch file or a Hugging Face id."""
 
 import mimetypes
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from twoaspect_jax.buckets import in_bucket, locate
@@ -9,22 +9,18 @@ from twoaspect_jax.errors import UserError
 from twoaspect_jax.files import PathLike
 from twoaspect_jax.versions import read_json
 from twoaspect_jax.weights import hub
-from twoaspect_jax.weights.convert import convert
+from twoaspect_jax.weights.convert import convert_file
 from twoaspect_jax.weights.saved import CONFIG, TENSORS, SavedModel, read_model_folder
-from twoaspect_jax.weights.state_dict import read_state_dict
+from twoaspect_jax.weights.sidecars import TRANSFORMERS, sidecar_names
 from twoaspect_jax.workdir import RUN_RECORD, read_run_record
 
 
 def load_weights(name: PathLike, **told: Any) -> SavedModel:
     """A whole model or a backbone. A workdir gives its best checkpoint.
 
-    `told` goes to convert, for a PyTorch file.
+    `told` goes to convert_file, for a PyTorch file.
     """
-    if hub.is_hub_id(str(name)):
-        hint = "give a local folder or file in its place"
-        path = hub.download_folder(str(name), (CONFIG, TENSORS), hint)
-    else:
-        path = locate(name)
+    path = _download(str(name)) if hub.is_hub_id(str(name)) else locate(name)
     if (path / RUN_RECORD).exists():
         from twoaspect_jax.weights import checkpoints  # Orbax is slow to import
 
@@ -41,7 +37,21 @@ def load_weights(name: PathLike, **told: Any) -> SavedModel:
             f"{name} is not a model; name a workdir, a folder with {CONFIG} and {TENSORS}, "
             f"or a Hugging Face id, as {hub.SCHEME}OWNER/NAME."
         )
-    return convert(read_state_dict(file), file, **told)
+    return convert_file(file, **told)
+
+
+def _download(hub_id: str) -> Path:
+    """A repository's model, or the one file that the id names."""
+    hint = "give a local folder or file in its place"
+    repository, filename = hub.split_id(hub_id)
+    if filename:
+        file = PurePosixPath(filename)
+        beside = [str(file.with_name(name)) for name in sidecar_names(file.name)]
+        return hub.download_folder(repository, [filename], hint, beside) / filename
+    folder = hub.download_folder(repository, [CONFIG, TENSORS], hint)
+    if "model_type" in read_json(folder / CONFIG) and not hub.is_usual(repository):
+        return hub.download_folder(repository, [CONFIG], hint, [TRANSFORMERS])
+    return folder
 
 
 def load_model(name: PathLike) -> SavedModel:

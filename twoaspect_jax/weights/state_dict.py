@@ -1,6 +1,7 @@
 """Reads a PyTorch state dict, without running anything that its file holds."""
 
 import re
+from argparse import Namespace
 from pathlib import Path
 
 import ml_dtypes  # noqa: F401  (lets NumPy hold a file's bfloat16 tensors)
@@ -30,8 +31,9 @@ def _read_pickle(path: Path) -> Tensors:
     except ImportError:
         raise UserError(f"{path} needs PyTorch to open; install the `torch` extra.") from None
     try:
-        content = torch.load(path, map_location="cpu", weights_only=True)
-        tensors = content.get("state_dict", content)
+        with torch.serialization.safe_globals([Namespace]):  # MAE's checkpoints keep their flags
+            content = torch.load(path, map_location="cpu", weights_only=True)
+        tensors = content.get("state_dict", content.get("model", content))
         return {key: value.detach().float().numpy() for key, value in tensors.items()}
     except Exception as error:  # a bad pickle can raise anything
         cause = re.search(r"Unsupported global: GLOBAL \S+", str(error))

@@ -2,12 +2,12 @@
 
 import math
 import re
-from collections.abc import Mapping
 
 import numpy as np
 from flax import nnx
 
 from twoaspect_jax.model.assembly import Weights, path_name, weights_of
+from twoaspect_jax.model.backbones.registry import Keys
 from twoaspect_jax.weights.state_dict import Tensors
 
 PYTORCH_NAMES = {  # of the arrays in Flax's layers
@@ -35,17 +35,18 @@ class Translation:
 
     @property
     def problems(self) -> list[str]:
-        return self._problems + [f"{self._in_file(key)} is unknown" for key in self._left]
+        unknown = [f"{self._in_file(key)} is unknown" for key in self._left]
+        return list(dict.fromkeys(self._problems + unknown))  # a split tensor's parts say the same
 
-    def rename(self, key_map: Mapping[str, str | None]) -> None:
+    def rename(self, key_map: Keys) -> None:
         """By a backbone's entry."""
         tensors, self._left = self._left, {}
-        for original, tensor in tensors.items():
-            key = _renamed(original, key_map)
-            if key in self._left:
-                self._problems.append(f"{self._in_file(key)} and {original} both become {key}")
-            elif key is not None:
-                self._left[key], self._keys_in_file[key] = tensor, original
+        for original, whole in tensors.items():
+            for key, tensor in _renamed(original, whole, key_map):
+                if key in self._left:
+                    self._problems.append(f"{self._in_file(key)} and {original} both become {key}")
+                else:
+                    self._left[key], self._keys_in_file[key] = tensor, original
 
     def drop(self, pattern: str) -> None:
         self._left = {key: t for key, t in self._left.items() if not re.search(pattern, key)}
@@ -108,10 +109,17 @@ class Translation:
         return self._keys_in_file.get(key, key)
 
 
-def _renamed(key: str, key_map: Mapping[str, str | None]) -> str | None:
-    for pattern, replacement in key_map.items():
-        if replacement is not None:
+def _renamed(key: str, tensor: np.ndarray, key_map: Keys) -> list[tuple[str, np.ndarray]]:
+    rules = list(key_map.items())
+    for index, (pattern, replacement) in enumerate(rules):
+        if not re.search(pattern, key):
+            continue
+        if replacement is None:
+            return []
+        if isinstance(replacement, str):
             key = re.sub(pattern, replacement, key)
-        elif re.search(pattern, key):
-            return None
-    return key
+            continue
+        keys = [re.sub(pattern, name, key) for name in replacement]
+        parts = zip(keys, np.array_split(np.atleast_1d(tensor), len(keys)), strict=True)
+        return [named for part in parts for named in _renamed(*part, dict(rules[index + 1 :]))]
+    return [(key, tensor)]

@@ -1,6 +1,6 @@
 """A backbone turns images into feature maps. Each has a file, which ends in its entry."""
 
-from twoaspect_jax.model.backbones import dinov2, inception, registry, tiny, vgg
+from twoaspect_jax.model.backbones import efficientnet, inception, registry, tiny, vgg, vit_entries
 from twoaspect_jax.model.backbones.registry import (
     Backbone,
     UnknownBackbone,
@@ -14,9 +14,9 @@ __all__ = ["Backbone", "UnknownBackbone", "all_backbones", "find_backbone", "reg
 registry.BUILT_IN.update(
     inception=inception.ENTRY,
     vgg16=vgg.ENTRY,
-    dinov2_small=dinov2.SMALL,
-    dinov2_base=dinov2.BASE,
-    dinov2_large=dinov2.LARGE,
-    dinov2_giant=dinov2.GIANT,
+    **vit_entries.DINOV2,
+    efficientnet_b0=efficientnet.ENTRY,
+    tf_efficientnet_b0=efficientnet.TENSORFLOW_ENTRY,
     tiny=tiny.ENTRY,
 )
+registry.FAMILIES["a ViT such as vit_base_patch16_224"] = vit_entries.entry_named

@@ -8,6 +8,8 @@ from flax import nnx
 from twoaspect_jax.errors import UserError
 from twoaspect_jax.model.spec import IMAGENET_MEAN, IMAGENET_STD, Colour, ModelSpec
 
+Keys = Mapping[str, str | tuple[str, ...] | None]
+
 
 @dataclass(frozen=True, eq=False)
 class Backbone:
@@ -17,13 +19,14 @@ class Backbone:
     [frames, rows, columns, channels] feature map.
 
     `keys` rewrites a PyTorch file's keys into the module's attribute names. Each regular expression
-    is replaced in turn, and None drops the keys that it matches.
+    is replaced in turn. None drops the keys that it matches, and a tuple of replacements splits
+    their tensors evenly along the first axis.
     """
 
     build: Callable[..., nnx.Module]
     channels: int
     weights: str | None = None  # the default ones: a file or a Hugging Face id
-    keys: Mapping[str, str | None] = field(default_factory=dict)
+    keys: Keys = field(default_factory=dict)
     image_size: int = 224
     mean: Colour = IMAGENET_MEAN
     std: Colour = IMAGENET_STD
@@ -51,6 +54,7 @@ class UnknownBackbone(UserError):
 
 
 BUILT_IN: dict[str, Backbone] = {}  # filled by this package's __init__
+FAMILIES: dict[str, Callable[[str], Backbone | None]] = {}  # whose names spell out their sizes
 _added: dict[str, Backbone] = {}
 
 
@@ -65,11 +69,19 @@ def all_backbones() -> dict[str, Backbone]:
     return BUILT_IN | _added
 
 
+def is_users_own(name: str) -> bool:
+    return name in _added
+
+
+def look_up(name: str) -> Backbone | None:
+    found = [all_backbones().get(name), *(family(name) for family in FAMILIES.values())]
+    return next(filter(None, found), None)
+
+
 def find_backbone(name: str) -> Backbone:
-    known = all_backbones()
-    if name not in known:
-        raise UnknownBackbone(
-            f"The backbone {name!r} is not one of {', '.join(known)}. If it is your own, name the "
-            "file that registers it: --code FILE.py, or code= in Python."
-        )
-    return known[name]
+    if entry := look_up(name):
+        return entry
+    raise UnknownBackbone(
+        f"The backbone {name!r} is not one of {', '.join([*all_backbones(), *FAMILIES])}. If it is "
+        "your own, name the file that registers it: --code FILE.py, or code= in Python."
+    )

@@ -1,7 +1,6 @@
-"""DINOv2 (Oquab et al., arXiv 2304.07193), whose patch tokens form the feature map."""
+"""The Vision Transformer, whose patch tokens form the feature map. vit_entries.py has its kinds."""
 
 import math
-from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -9,14 +8,10 @@ import numpy as np
 from flax import nnx
 from jax import Array
 
-from twoaspect_jax.model.backbones.registry import Backbone
 from twoaspect_jax.model.kernels import gelu
 from twoaspect_jax.model.layers import attention, layer_norm
 from twoaspect_jax.model.precision import products_in
 
-PATCH = 14
-HEAD_WIDTH = 64
-GRID = 37  # positions were learned at 518 px
 EPSILON = 1e-6
 
 
@@ -36,15 +31,15 @@ def bicubic_matrix(source: int, target: int) -> np.ndarray:
 class Block(nnx.Module):
     """With `gated`, the feed-forward layer is a SwiGLU."""
 
-    def __init__(self, width: int, gated: bool, *, rngs: nnx.Rngs):
+    def __init__(self, width: int, heads: int, layer_scale: bool, gated: bool, *, rngs: nnx.Rngs):
         hidden = 8 * math.ceil(width / 3) if gated else 4 * width
         self.norm1 = layer_norm(width, EPSILON, rngs=rngs)
-        self.attention = attention(width // HEAD_WIDTH, width, rngs=rngs)
-        self.scale1 = nnx.Param(jnp.ones(width))
+        self.attention = attention(heads, width, rngs=rngs)
+        self.scale1 = nnx.Param(jnp.ones(width)) if layer_scale else None
         self.norm2 = layer_norm(width, EPSILON, rngs=rngs)
         self.expand = nnx.Linear(width, 2 * hidden if gated else hidden, rngs=rngs)
         self.shrink = nnx.Linear(hidden, width, rngs=rngs)
-        self.scale2 = nnx.Param(jnp.ones(width))
+        self.scale2 = nnx.Param(jnp.ones(width)) if layer_scale else None
         self.gated = gated
 
     def __call__(self, x: Array) -> Array:
@@ -54,31 +49,50 @@ class Block(nnx.Module):
         return jax.checkpoint(lambda x: self._transform(x), policy=policy)(x)
 
     def _transform(self, x: Array) -> Array:
-        x += self.scale1[...].astype(x.dtype) * self.attention(self.norm1(x))
+        x += _scaled(self.attention(self.norm1(x)), self.scale1)
         hidden = self.expand(self.norm2(x))
         if self.gated:
             gate, hidden = jnp.split(hidden, 2, axis=-1)
             hidden *= nnx.silu(gate)
         else:
             hidden = gelu(hidden)
-        return x + self.scale2[...].astype(x.dtype) * self.shrink(hidden)
+        return x + _scaled(self.shrink(hidden), self.scale2)
 
 
-class DINOv2(nnx.Module):
-    def __init__(self, width: int, depth: int, gated: bool = False, *, rngs: nnx.Rngs):
-        self.embed = nnx.Conv(3, width, (PATCH, PATCH), strides=PATCH, rngs=rngs)
+def _scaled(x: Array, scale: nnx.Param | None) -> Array:
+    return x if scale is None else scale[...].astype(x.dtype) * x
+
+
+class ViT(nnx.Module):
+    """Positions were learnt on a `grid` of patches a side, and are resized for any other."""
+
+    def __init__(
+        self,
+        *,
+        width: int,
+        depth: int,
+        heads: int,
+        patch: int,
+        grid: int,
+        layer_scale: bool = False,
+        gated: bool = False,
+        rngs: nnx.Rngs,
+    ):
+        self.grid = grid
+        self.embed = nnx.Conv(3, width, (patch, patch), strides=patch, rngs=rngs)
         self.class_token = nnx.Param(0.02 * rngs.params.normal((width,)))
         # The class token's position comes first.
-        self.positions = nnx.Param(0.02 * rngs.params.normal((1 + GRID * GRID, width)))
-        self.blocks = nnx.List([Block(width, gated, rngs=rngs) for _ in range(depth)])
+        self.positions = nnx.Param(0.02 * rngs.params.normal((1 + grid * grid, width)))
+        blocks = [Block(width, heads, layer_scale, gated, rngs=rngs) for _ in range(depth)]
+        self.blocks = nnx.List(blocks)
         self.norm = layer_norm(width, EPSILON, rngs=rngs)
 
     def __call__(self, x: Array) -> Array:
         patches = self.embed(x)
         frames, side, _, width = patches.shape
-        resize, positions = bicubic_matrix(GRID, side), self.positions[...]
+        resize, positions = bicubic_matrix(self.grid, side), self.positions[...]
         with products_in(jnp.float32):
-            grid = positions[1:].reshape(GRID, GRID, width)
+            grid = positions[1:].reshape(self.grid, self.grid, width)
             grid = jnp.einsum("ih,jw,hwc->ijc", resize, resize, grid)
         tokens = (patches + grid).reshape(frames, side * side, width)
         first = jnp.broadcast_to(self.class_token[...] + positions[0], (frames, 1, width))
@@ -86,35 +100,3 @@ class DINOv2(nnx.Module):
         for block in self.blocks:
             tokens = block(tokens)
         return self.norm(tokens[:, 1:]).reshape(patches.shape)
-
-
-KEYS = {  # from transformers' names
-    r"^embeddings\.mask_token$|\.key\.bias$": None,
-    r"^embeddings\.patch_embeddings\.projection": "embed",
-    r"^embeddings\.cls_token": "class_token",
-    r"^embeddings\.position_embeddings": "positions",
-    r"^encoder\.layer": "blocks",
-    r"attention\.attention": "attention",
-    r"attention\.output\.dense": "attention.out",
-    r"mlp\.(fc1|weights_in)": "expand",
-    r"mlp\.(fc2|weights_out)": "shrink",
-    r"layer_scale(\d)\.lambda1": r"scale\1",
-    r"^layernorm": "norm",
-}
-
-
-def _entry(name: str, width: int, depth: int, gated: bool = False) -> Backbone:
-    return Backbone(
-        partial(DINOv2, width, gated=gated),
-        channels=width,
-        weights=f"hf://facebook/dinov2-{name}",
-        keys=KEYS,
-        patch_size=PATCH,
-        depth=depth,
-    )
-
-
-SMALL = _entry("small@ed25f3a31f01632728cabb09d1542f84ab7b0056", 384, 12)
-BASE = _entry("base@f9e44c814b77203eaa57a6bdbbd535f21ede1415", 768, 12)
-LARGE = _entry("large@47b73eefe95e8d44ec3623f8890bd894b6ea2d6c", 1024, 24)
-GIANT = _entry("giant", 1536, 40, gated=True)
