@@ -67,6 +67,15 @@ def test_convolution(size, options):
     assert_same_value_and_gradients(call_installed, call, layer, normal(3, 13, 14, 4))
 
 
+@pytest.mark.parametrize(
+    ("size", "options"),
+    [((3, 3), {}), ((5, 5), {"strides": 2, "padding": 2}), ((3, 2), {"strides": (3, 2)})],
+)
+def test_depthwise_convolution(size, options):
+    layer = random_layer(nnx.Conv, 4, 4, size, feature_group_count=4, **options)
+    assert_same_value_and_gradients(call_installed, call, layer, normal(3, 13, 14, 4))
+
+
 def test_attention():
     layer = random_layer(nnx.MultiHeadAttention, 2, 8, decode=False, use_bias=False)
     layer = jax.tree.map(lambda array: array - 0.75, layer)
@@ -83,12 +92,14 @@ def test_attention():
         assert_same_value_and_gradients(ours, stock, layer, 3 * normal(3, 5, 8))
 
 
-def test_batch_norm_and_relu():
+@pytest.mark.parametrize("activation", [nnx.relu, nnx.silu, nnx.identity])
+def test_batch_norm_and_its_activation(activation):
     def stock(layer, x):
-        return nnx.relu(layer(x))
+        return activation(layer(x))
 
     layer, x = random_layer(batch_norm, 7), 2 + normal(4, 5, 6, 7)
-    assert_same_value_and_gradients(kernels.batch_norm_relu, stock, layer, x)
+    ours = partial(kernels.batch_norm_activate, activation=activation)
+    assert_same_value_and_gradients(ours, stock, layer, x)
 
 
 def test_branches_opened_together():

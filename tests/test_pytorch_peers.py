@@ -26,7 +26,7 @@ from twoaspect_jax.config import load_config
 from twoaspect_jax.labels import CHALLENGE
 from twoaspect_jax.model.assembly import weights_of
 from twoaspect_jax.model.backbones import Backbone, register_backbone, vit, vit_entries
-from twoaspect_jax.model.kernels import batch_norm_relu
+from twoaspect_jax.model.kernels import batch_norm_activate
 from twoaspect_jax.model.layers import batch_norm
 from twoaspect_jax.model.rematerialization import rematerialize_blocks
 from twoaspect_jax.training.augment import jitter
@@ -175,6 +175,8 @@ def test_weighted_losses_agree_with_pytorch(torch):
 def test_running_statistics_agree_with_pytorch(torch):
     x = np.random.default_rng(0).normal(2, 3, (5, 4)).astype(np.float32)
     ours, theirs = batch_norm(4, rngs=nnx.Rngs(0)), torch.nn.BatchNorm1d(4)
-    np.testing.assert_allclose(batch_norm_relu(ours, x), theirs(torch.tensor(x)).relu(), atol=1e-5)
+    np.testing.assert_allclose(
+        batch_norm_activate(ours, x), theirs(torch.tensor(x)).relu(), atol=1e-5
+    )
     np.testing.assert_allclose(ours.mean[...], theirs.running_mean, rtol=1e-5)
     np.testing.assert_allclose(ours.var[...], theirs.running_var, rtol=1e-5)

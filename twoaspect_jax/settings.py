@@ -27,7 +27,9 @@ SETTINGS = {
     "data.skip_missing_images": Setting(
         False, "Leave out rows without an image, in both splits, in place of stopping."
     ),
-    "data.min_video_rows": Setting(10, "Videos with fewer usable rows are not trained on."),
+    "data.min_video_rows": Setting(
+        10, "Videos with fewer usable rows are not trained on. A set of photos is spared."
+    ),
     "data.clip_length": Setting(
         64, "The most rows in a clip. Shorter clips put more people in a batch."
     ),
@@ -40,12 +42,16 @@ SETTINGS = {
     "data.fold": Setting(0, "The fold to validate on, counted from 0."),
     "model.backbone": Setting(
         _PAPER.backbone,
-        "Or `vgg16`, `dinov2_small`, `dinov2_base`, `dinov2_large`, `dinov2_giant`, `tiny` (four "
-        "untrained layers, for tests), or [your own](extending.md#a-backbone).",
+        "Or another [built-in one](weights.md), such as `dinov2_small` or `efficientnet_b0`; "
+        "`tiny` (four untrained layers, for tests); or [your own](extending.md#a-backbone).",
     ),
     "model.backbone_blocks": Setting(
         _PAPER.backbone_blocks,
-        "Cut DINOv2 after this many blocks; its final norm still follows. 0 keeps them all.",
+        "Cut a ViT after this many blocks; its final norm still follows. 0 keeps them all.",
+    ),
+    "model.averaged_blocks": Setting(
+        _PAPER.averaged_blocks,
+        "A ViT's map is the mean over this many of its last blocks. Other backbones ignore it.",
     ),
     "model.weights": Setting(
         "default",
@@ -57,16 +63,24 @@ SETTINGS = {
     "model.image_size": Setting(
         0,
         "What faces are resized to. 0 is the size of the weights or the backbone: 224 for the "
-        "built-in ones. DINOv2 needs a multiple of 14.",
+        "usual ones. A ViT needs a multiple of its patch size: 14 for DINOv2.",
     ),
     "model.regions": Setting(_PAPER.regions, "The number of attention maps, U."),
     "model.region_width": Setting(
         _PAPER.region_width, "The numbers that describe a region, D; a multiple of `model.heads`."
     ),
+    "model.region_pooling": Setting(
+        _PAPER.region_pooling,
+        "The paper's region encoders. Or `attention`, for [weighted means](beyond.md#the-head).",
+    ),
     "model.heads": Setting(_PAPER.heads, "Attention heads in the Transformer blocks and queries."),
     "model.feedforward": Setting(
         _PAPER.feedforward, "The width of the Transformer blocks' feed-forward layers."
     ),
+    "model.query_width": Setting(
+        _PAPER.query_width, "Of the task queries' heads together. 0 makes each as wide as a region."
+    ),
+    "model.region_dropout": Setting(_PAPER.region_dropout, "On the regions' tokens."),
     "model.interaction": Setting(
         _PAPER.interaction,
         "Two perspectives. Or `single`, `smm`, or `none` for linear outputs on the backbone.",
@@ -84,6 +98,9 @@ SETTINGS = {
         "Open each video with a trained state. If False, it opens with its first frame.",
     ),
     "loss.class_weights": Setting(True, "Weight rare expressions and AUs up."),
+    "loss.class_weight_power": Setting(
+        1.0, "Raise those weights to this power. At 1, all classes weigh the same."
+    ),
     "loss.va": Setting(1.0, "The weight of valence and arousal."),
     "loss.expression": Setting(1.0, "The weight of the expression."),
     "loss.au": Setting(1.0, "The weight of the action units."),
@@ -92,11 +109,21 @@ SETTINGS = {
         100, "How long to train. May be raised when a run resumes, which stretches the schedule."
     ),
     "train.steps_per_epoch": Setting(0, "Steps between validations. 0 is one pass over the rows."),
+    "train.epoch_scale": Setting(
+        0.0,
+        "Unless that is set, an epoch has this many frames times the square root of the number of "
+        "rows. 0 is off.",
+    ),
     "train.batch_size": Setting(
         256, "Frames a step, over all devices; a multiple of their number."
     ),
     "train.learning_rate": Setting(1e-3, "The schedule's peak."),
     "train.backbone_rate": Setting(1.0, "The backbone's learning rate, as a factor on that."),
+    "train.lora_rank": Setting(
+        0,
+        "Adapt a Transformer backbone by [LoRA](beyond.md#adapting-the-backbone) of this rank. At "
+        "0, or with another kind of backbone, all its weights train.",
+    ),
     "train.weight_decay": Setting(0.0, "AdamW's, on matrices only."),
     "train.clip_norm": Setting(0.0, "Clip the gradient's global norm to this. 0 is off."),
     "train.optimizer": Setting(None, "Your own [Optax chain](extending.md#an-optimiser)."),
@@ -107,6 +134,10 @@ SETTINGS = {
         0.0, "Validate and predict with a moving average (EMA) of the weights. 0 is off."
     ),
     "train.augment": Setting(True, "Augment: by default, the paper's crop, mirror and jitter."),
+    "train.warp": Setting(
+        0.0,
+        "Also zoom by up to this fraction, shift by half of it, and turn by twice it in radians.",
+    ),
     "train.augmentation": Setting(None, "Your own [augmentation](extending.md#augmentation)."),
     "train.store_features": Setting(
         True,

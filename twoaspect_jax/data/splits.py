@@ -80,6 +80,8 @@ def _usable(rows: Rows, chosen: np.ndarray, data: ConfigDict) -> np.ndarray:
         hint = "add --config.data.keep_partial_labels=True"
         chosen = require(chosen & rows.complete, f"none has every task's labels; {hint}")
     videos = np.unique(rows.videos, return_inverse=True)[1]
+    if len(set(rows.keys)) == videos.max() + 1:  # a set of photos
+        return chosen
     long_enough = np.bincount(videos, chosen)[videos] >= data.min_video_rows
     hint = "lower --config.data.min_video_rows"
     return require(chosen & long_enough, f"no video has {data.min_video_rows} such rows; {hint}")

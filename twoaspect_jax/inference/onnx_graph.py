@@ -4,7 +4,8 @@ import json
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from flax import nnx
+from jax import Array, lax
 
 from twoaspect_jax.errors import UserError, one_line
 from twoaspect_jax.inference.onnx_primitives import as_primitives
@@ -24,6 +25,9 @@ def onnx_graph(saved: SavedModel) -> bytes:
     except ImportError:
         raise UserError("--onnx needs the `onnx` extra; install it and try again.") from None
     model = assemble(saved.spec, jax.device_put(saved.weights))
+    for _, layer in nnx.iter_modules(model):
+        if isinstance(layer, nnx.Conv) and layer.feature_group_count > 1:
+            layer.conv_general_dilated = lax.conv_general_dilated  # ONNX has its own depthwise one
     fold_batch_norm(model, use_winograd=False)
     label_set = saved.spec.label_set
 

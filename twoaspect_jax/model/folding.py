@@ -38,5 +38,6 @@ def fold_batch_norm(model: nnx.Module, use_winograd: bool) -> None:
         gain = bn.scale[...] * lax.rsqrt(bn.var[...] + bn.epsilon)
         conv.kernel = nnx.Param(conv.kernel[...] * gain)
         block.bn = Shift(bn.bias[...] - bn.mean[...] * gain)
-        if use_winograd and conv.strides == 1 and conv.kernel_size != (1, 1):
+        dense = conv.strides == 1 and conv.feature_group_count == 1
+        if use_winograd and dense and conv.kernel_size != (1, 1):
             block.conv = WinogradConv(conv)

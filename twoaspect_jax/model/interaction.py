@@ -12,7 +12,7 @@ from twoaspect_jax.model.spec import ModelSpec
 
 TaskFeatures = dict[str, Array]
 
-POSITION_DROPOUT, BLOCK_DROPOUT = 0.3, 0.1
+BLOCK_DROPOUT = 0.1
 
 
 def feature_counts(label_set: LabelSet) -> dict[str, int]:
@@ -49,7 +49,7 @@ class Perspectives(nnx.Module):
     def __init__(self, spec: ModelSpec, *, rngs: nnx.Rngs):
         count = 2 if spec.interaction == "double" else 1
         self.blocks = nnx.List([EncoderBlock(spec, rngs=rngs) for _ in range(count)])
-        self.dropout = nnx.Dropout(POSITION_DROPOUT, rngs=rngs)
+        self.dropout = nnx.Dropout(spec.region_dropout, rngs=rngs)
 
     def __call__(self, regions: Array) -> Array:
         """[frames, U, D] to [frames, blocks, U, D]."""
@@ -61,7 +61,8 @@ class TaskQuery(nnx.Module):
     def __init__(self, count: int, spec: ModelSpec, *, rngs: nnx.Rngs):
         width = spec.region_width
         self.queries = nnx.Param(rngs.params.normal((count, width)))
-        self.attention = attention(spec.heads, width, spec.heads * width, rngs=rngs)
+        all_heads = spec.query_width or spec.heads * width
+        self.attention = attention(spec.heads, width, all_heads, rngs=rngs)
         self.norm = layer_norm(width, rngs=rngs)
 
     def __call__(self, tokens: Array) -> Array:

@@ -1,6 +1,7 @@
 """Flax's layers with PyTorch's defaults, which the authors' model was built and trained with."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -73,7 +74,7 @@ def attention(
 
 
 class ConvBlock(nnx.Module):
-    """Convolution, batch norm, ReLU."""
+    """Convolution, batch norm, activation. `padded` may be "SAME", for TensorFlow's padding."""
 
     def __init__(
         self,
@@ -82,27 +83,32 @@ class ConvBlock(nnx.Module):
         kernel_size: tuple[int, int],
         *,
         strides: int = 1,
-        padded: bool = True,
+        padded: bool | str = True,
+        groups: int = 1,
+        activation: Callable[[Array], Array] = nnx.relu,
         epsilon: float = 1e-5,
         rngs: nnx.Rngs,
     ):
+        even = tuple(size // 2 if padded else 0 for size in kernel_size)
         self.conv = nnx.Conv(
             in_features,
             out_features,
             kernel_size,
             strides,
-            padding=tuple(size // 2 if padded else 0 for size in kernel_size),
+            padding=padded if isinstance(padded, str) else even,
+            feature_group_count=groups,
             use_bias=False,  # batch norm would remove it
-            kernel_init=pytorch_init(math.prod(kernel_size) * in_features),
+            kernel_init=pytorch_init(math.prod(kernel_size) * in_features // groups),
             rngs=rngs,
         )
         self.bn = batch_norm(out_features, epsilon, rngs=rngs)
+        self.activation = activation
 
     def __call__(self, x: Array) -> Array:
         return self.activate(self.conv(x))
 
     def activate(self, x: Array) -> Array:
-        return kernels.batch_norm_relu(self.bn, x)
+        return kernels.batch_norm_activate(self.bn, x, self.activation)
 
 
 def open_branches(x: Array, *blocks: ConvBlock, after_pool: ConvBlock) -> list[Array]:

@@ -15,7 +15,7 @@ from twoaspect_jax.model.backbones import find_backbone
 from twoaspect_jax.model.interaction import Perspectives, QueryFusion, SMMFusion, TaskFeatures
 from twoaspect_jax.model.layers import linear, pytorch_init
 from twoaspect_jax.model.precision import products_in, set_dtype
-from twoaspect_jax.model.regions import RegionAttention, RegionEncoders
+from twoaspect_jax.model.regions import AttentionPooling, RegionAttention, RegionEncoders
 from twoaspect_jax.model.spec import ModelSpec
 
 Stages = dict[str, Any]  # docs/extending.md lists them
@@ -70,8 +70,11 @@ class TwoAspect(nnx.Module):
         width = entry.channels
         if spec.interaction != "none":
             width = spec.region_width
-            self.attention = RegionAttention(entry.channels, spec.regions, rngs=rngs)
-            self.encoders = RegionEncoders(entry.channels, spec.regions, width, rngs=rngs)
+            if spec.region_pooling == "attention":
+                self.pooling = AttentionPooling(entry.channels, spec.regions, width, rngs=rngs)
+            else:
+                self.attention = RegionAttention(entry.channels, spec.regions, rngs=rngs)
+                self.encoders = RegionEncoders(entry.channels, spec.regions, width, rngs=rngs)
             self.perspectives = Perspectives(spec, rngs=rngs)
             fusion = SMMFusion if spec.interaction == "smm" else QueryFusion
             self.fusion = fusion(spec, rngs=rngs)
@@ -86,10 +89,9 @@ class TwoAspect(nnx.Module):
     def set_precision(self, dtype: DTypeLike) -> None:
         """Of the activations up to the regions' pooling. All that follows is float32."""
         self.activations = dtype
-        set_dtype(self.backbone, dtype)
-        if self.spec.interaction != "none":
-            set_dtype(self.attention, dtype)
-            set_dtype(self.encoders, dtype)
+        for name in ("backbone", "attention", "encoders", "pooling"):
+            if hasattr(self, name):
+                set_dtype(getattr(self, name), dtype)
 
     def __call__(self, images: Array) -> Stages:
         """Preprocessed images to unsmoothed "logits", with the stages on the way by name."""
@@ -113,13 +115,18 @@ class TwoAspect(nnx.Module):
             features = dict.fromkeys(self.spec.label_set.tasks, pooled[:, None])
         else:
             with products_in(self.activations):
-                attention = self.attention(feature_map)
-                regions = self.encoders(feature_map, attention)
+                attention, regions = self._regions(feature_map)
             with products_in(jnp.float32):
                 perspectives = self.perspectives(regions)
                 features = self.fusion(regions, perspectives)
             stages |= {"attention": attention, "regions": regions, "perspectives": perspectives}
         return stages | {"features": features, "logits": self.classifiers(features)}
+
+    def _regions(self, feature_map: Array) -> tuple[Array, Array]:
+        if self.spec.region_pooling == "attention":
+            return self.pooling(feature_map)
+        attention = self.attention(feature_map)
+        return attention, self.encoders(feature_map, attention)
 
     def recurrence(
         self, logits: Array, gaps: Array, starts: Array, opens: Array, backward: bool = False

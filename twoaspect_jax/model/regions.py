@@ -1,10 +1,16 @@
-"""U attention maps over the feature map, and one D-number summary of each region."""
+"""U attention maps over the feature map, and one D-number summary of each region.
+
+The paper has RegionAttention and RegionEncoders. AttentionPooling does the work of both.
+"""
+
+import math
 
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax import Array
 
-from twoaspect_jax.model.kernels import batch_norm_relu, convolve_scaled
+from twoaspect_jax.model.kernels import batch_norm_activate, convolve_scaled
 from twoaspect_jax.model.layers import ConvBlock, batch_norm, linear, linear_per_token, pytorch_init
 from twoaspect_jax.model.precision import products_in
 
@@ -39,9 +45,45 @@ class RegionEncoders(nnx.Module):
         """Gives float32 [frames, U, D]."""
         frames, (regions, width) = feature_map.shape[0], self.taps.shape[-2:]
         x = convolve_scaled(feature_map, 1 + attention, self.taps[...])
-        x = batch_norm_relu(self.norm1, x)
+        x = batch_norm_activate(self.norm1, x)
         x = self.mix(x.reshape(-1, regions, width))
-        x = batch_norm_relu(self.norm2, x.reshape(frames, -1, regions * width))
+        x = batch_norm_activate(self.norm2, x.reshape(frames, -1, regions * width))
         pooled = x.mean(axis=1, dtype=jnp.float32)
         with products_in(jnp.float32):
             return self.fc(pooled.reshape(frames, regions, width))
+
+
+class AttentionPooling(nnx.Module):
+    """A region is a weighted mean of the map's tokens, through a matrix of its own.
+
+    Its weights follow both what a token holds and how near it lies to the region's centre. The
+    centres start on a grid, so that the regions differ, and see small actions, from the first step.
+    """
+
+    def __init__(self, channels: int, regions: int, width: int, *, rngs: nnx.Rngs):
+        self.norm = batch_norm(channels, rngs=rngs)
+        self.project = linear(channels, width, rngs=rngs)
+        self.score = linear(width, regions, rngs=rngs)
+        side = math.ceil(math.sqrt(regions))
+        spread = np.linspace(0, side * side - 1, regions).round().astype(int)
+        self.centres = nnx.Param(jnp.asarray(_cell_centres(side, side)[spread]))
+        self.log_sharpness = nnx.Param(jnp.full(regions, math.log(regions), jnp.float32))
+        self.fc = linear_per_token(regions, width, use_bias=True, dtype=jnp.float32, rngs=rngs)
+
+    def __call__(self, feature_map: Array) -> tuple[Array, Array]:
+        """Gives the maps, [frames, rows, columns, U] that each sum to 1, and [frames, U, D]."""
+        frames, rows, columns, channels = feature_map.shape
+        tokens = feature_map.reshape(frames, rows * columns, channels)
+        tokens = self.project(batch_norm_activate(self.norm, tokens, nnx.identity))
+        offsets = _cell_centres(rows, columns)[:, None] - self.centres[...]
+        nearness = -(offsets**2).sum(axis=-1) * jnp.exp(self.log_sharpness[...])
+        attention = nnx.softmax(self.score(tokens).astype(jnp.float32) + nearness, axis=1)
+        with products_in(jnp.float32):
+            regions = self.fc(attention.swapaxes(1, 2) @ tokens.astype(jnp.float32))
+        return attention.reshape(frames, rows, columns, attention.shape[-1]), regions
+
+
+def _cell_centres(rows: int, columns: int) -> np.ndarray:
+    """[rows * columns, 2], in a face that runs from 0 to 1 each way."""
+    cells = np.indices((rows, columns)).reshape(2, -1).T
+    return ((cells + 0.5) / (rows, columns)).astype(np.float32)

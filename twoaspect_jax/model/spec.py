@@ -13,6 +13,7 @@ IMAGENET_MEAN: Colour = (0.485, 0.456, 0.406)
 IMAGENET_STD: Colour = (0.229, 0.224, 0.225)
 
 INTERACTIONS = ("double", "single", "smm", "none")
+POOLINGS = ("convolution", "attention")
 SMOOTHINGS = ("ts", "bts", "none")
 PRECISIONS = ("auto", "float32", "bfloat16", "float16")
 NOT_SETTINGS = ("mean", "std", "label_set", "au_tokens")  # the weights or the data decide these
@@ -24,13 +25,17 @@ class ModelSpec:
 
     backbone: str = "inception"
     backbone_blocks: int = 0  # 0 keeps them all
+    averaged_blocks: int = 1
     image_size: int = 224
     mean: Colour = HALF
     std: Colour = HALF
     regions: int = 24  # U
     region_width: int = 24  # D
+    region_pooling: str = "convolution"
     heads: int = 4
     feedforward: int = 1024
+    query_width: int = 0  # 0 gives each head all of D
+    region_dropout: float = 0.3
     interaction: str = "double"
     smoothing: str = "ts"
     time_aware: bool = False
@@ -46,12 +51,16 @@ class ModelSpec:
             colour = getattr(self, name)
             self.require(len(colour) == 3 and all(map(math.isfinite, colour)), name, "3 numbers")
         self.require(min(self.std) > 0, "std", "numbers above 0")
-        for name, allowed in {"interaction": INTERACTIONS, "smoothing": SMOOTHINGS}.items():
+        choices = {"region_pooling": POOLINGS, "interaction": INTERACTIONS, "smoothing": SMOOTHINGS}
+        for name, allowed in choices.items():
             self.require(getattr(self, name) in allowed, name, f"one of {', '.join(allowed)}")
-        for name in ("image_size", "regions", "region_width", "heads", "feedforward"):
+        sizes = "averaged_blocks", "image_size", "regions", "region_width", "heads", "feedforward"
+        for name in sizes:
             self.require(getattr(self, name) >= 1, name, "1 or more")
-        whole_heads = self.region_width % self.heads == 0
-        self.require(whole_heads, "region_width", f"a multiple of model.heads, {self.heads}")
+        for name in ("region_width", "query_width"):
+            whole_heads = getattr(self, name) % self.heads == 0 <= getattr(self, name)
+            self.require(whole_heads, name, f"a multiple of model.heads, {self.heads}")
+        self.require(0 <= self.region_dropout < 1, "region_dropout", "0 or more, and less than 1")
 
         aus = len(self.label_set.action_units)
         if self.interaction == "smm":

@@ -3,7 +3,7 @@
 import re
 
 from twoaspect_jax.buckets import locate
-from twoaspect_jax.model.backbones.registry import BUILT_IN
+from twoaspect_jax.model.backbones.registry import is_users_own
 from twoaspect_jax.reports.tables import TITLES, interval, markdown_table, number
 from twoaspect_jax.weights import checkpoints, hub
 from twoaspect_jax.weights.saved import SavedModel
@@ -56,7 +56,7 @@ def model_card(model: SavedModel, source: str) -> str:
     return CARD.format(
         tags=", ".join(tag for task, tag in TAGS.items() if task in tasks),
         outputs=_as_text(label_set.in_words(model.trained)),
-        code="" if spec.backbone in BUILT_IN else OWN_CODE.format(_as_text(spec.backbone)),
+        code=OWN_CODE.format(_as_text(spec.backbone)) if is_users_own(spec.backbone) else "",
         labels=_labels(model),
         settings=markdown_table([["Setting", "Value"], *settings]),
         validation=_validation(source),

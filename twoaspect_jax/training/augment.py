@@ -1,8 +1,11 @@
-"""The paper's augmentation, frame by frame, on the device."""
+"""The paper's augmentation and an optional warp, frame by frame, on the device."""
+
+from functools import partial
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.scipy.ndimage import map_coordinates
 from ml_collections import ConfigDict
 
 from twoaspect_jax.model.preprocessing import resample, resize_matrix
@@ -22,6 +25,10 @@ def paper_augmentation(config: ConfigDict, key: Array, batch: Batch) -> Array:
     brightness, contrast, saturation = (1 + JITTER * x for x in (brightness, contrast, saturation))
     planes = jnp.moveaxis(batch.faces, -1, 0)
     planes = jitter(planes, brightness, contrast, saturation, HUE_JITTER * hue)
+    if config.train.warp:
+        draws = jax.random.uniform(jax.random.fold_in(key, 1), (4, frames, 1, 1), minval=-1)
+        turn, zoom, down, right = config.train.warp * draws
+        planes = warp(planes, 2 * turn, jnp.exp(zoom), down / 2, right / 2)
 
     # Resizing, cropping and mirroring are all one matrix an axis.
     size = config.model.image_size
@@ -31,6 +38,18 @@ def paper_augmentation(config: ConfigDict, key: Array, batch: Batch) -> Array:
     line = jnp.arange(size)
     columns = left + jnp.where(mirror[:, 0] < 0.5, line[::-1], line)
     return resample(planes, matrix[top + line], matrix[columns])
+
+
+def warp(planes: Array, turn: Array, zoom: Array, down: Array, right: Array) -> Array:
+    """Turns by radians and zooms about the centre, and shifts by a fraction of the side."""
+    side = planes.shape[-1]
+    centre = (side - 1) / 2
+    y, x = jnp.indices((side, side)) - centre
+    y, x = (y - down * side) / zoom, (x - right * side) / zoom
+    cos, sin = jnp.cos(turn), jnp.sin(turn)
+    sources = [centre + cos * y + sin * x, centre + cos * x - sin * y]
+    sample = jax.vmap(partial(map_coordinates, order=1, mode="nearest"))  # over the frames
+    return jax.vmap(sample, (0, None))(planes, sources)
 
 
 def jitter(

@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import math
 import time
 from collections.abc import Generator
 from contextlib import ExitStack, closing
@@ -57,6 +58,11 @@ def train_and_evaluate(config: ConfigDict, folder: PathLike) -> dict[str, Any]:
         return hosts.from_leader(lambda: record.write_summary(path))
 
 
+def steps_per_epoch(train: ConfigDict, rows: int) -> int:
+    frames = train.epoch_scale * math.sqrt(rows) if train.epoch_scale else rows
+    return train.steps_per_epoch or math.ceil(frames / train.batch_size)
+
+
 class Run:
     """One launch of a training run. Every host makes one, and the leader's writes the workdir."""
 
@@ -70,14 +76,15 @@ class Run:
         self.sampler = ClipSampler(
             rows, train.batch_size, data.clip_length, config.seed, data.balance
         )
-        self.steps_per_epoch = train.steps_per_epoch or self.sampler.steps_per_pass
+        self.steps_per_epoch = steps_per_epoch(train, len(rows))
 
         start = hosts.from_leader(self._find_start)
         self.spec = start.model.spec
         self.steps = range(start.step, train.epochs * self.steps_per_epoch)
         weights = {}
         if config.loss.class_weights:
-            weights = balanced_weights(rows.labels, rows.label_set, self.sampler.exposure())
+            balanced = balanced_weights(rows.labels, rows.label_set, self.sampler.exposure())
+            weights = {task: w**config.loss.class_weight_power for task, w in balanced.items()}
         self.train_step = TrainStep(self.spec, config, weights, self.steps.stop, jax.devices())
 
         self.replicated, self.sharded = shardings(jax.devices())

@@ -29,8 +29,8 @@ def paper_optimizer(config: ConfigDict, schedule: optax.Schedule) -> optax.Gradi
 
 
 def is_matrix(params: Weights) -> dict[str, bool]:
-    """A mask for weight decay, which spares biases, norms, queries, positions and smoothing."""
-    spared = ("bias", "queries", "positions")
+    """A mask for weight decay, which spares biases, norms, queries, places and smoothing."""
+    spared = ("bias", "queries", "positions", "centres")
     return {name: p.ndim > 1 and not name.endswith(spared) for name, p in params.items()}
 
 

@@ -19,7 +19,7 @@ from twoaspect_jax.weights.saved import SavedModel, weight_shapes
 log = logging.getLogger(__name__)
 
 # Settings that a config may change in a whole model that it fine-tunes.
-ADJUSTABLE = ("image_size", "smoothing", "time_aware", "initial_state")
+ADJUSTABLE = ("image_size", "region_dropout", "smoothing", "time_aware", "initial_state")
 
 
 def initial_model(config: ConfigDict, label_set: LabelSet = CHALLENGE) -> SavedModel:

@@ -11,7 +11,7 @@ from ml_collections import ConfigDict
 from twoaspect_jax.errors import UserError, abridge
 from twoaspect_jax.model.assembly import BACKBONE, Weights, abstract_model, weights_of
 from twoaspect_jax.model.spec import ModelSpec
-from twoaspect_jax.training import loss_scale
+from twoaspect_jax.training import lora, loss_scale
 from twoaspect_jax.weights.saved import misfits
 
 
@@ -21,7 +21,7 @@ class TrainState(struct.PyTreeNode):
     step: Any
     params: Weights
     batch_stats: Weights
-    frozen: Weights  # a frozen backbone's weights, and any constant arrays
+    frozen: Weights  # a frozen or adapted backbone's weights, and any constant arrays
     ema: Weights  # of params and batch_stats; empty unless train.average_decay is set
     opt_state: optax.OptState
     skipped: Any  # steps whose loss or gradient was not finite
@@ -35,13 +35,17 @@ class TrainState(struct.PyTreeNode):
         config: ConfigDict,
         optimizer: optax.GradientTransformation,
     ) -> "TrainState":
+        model, factors = abstract_model(spec), {}
+        if config.train.lora_rank and not config.model.freeze_backbone:
+            factors = lora.initial_factors(model, config.train.lora_rank, config.seed)
+
         def trained(kind: type[nnx.Variable]) -> Weights:
-            names = list(weights_of(abstract_model(spec), kind))
-            if config.model.freeze_backbone:
+            names = list(weights_of(model, kind))
+            if config.model.freeze_backbone or (factors and kind is nnx.Param):
                 names = [name for name in names if not name.startswith(BACKBONE)]
             return {name: weights[name] for name in names}
 
-        params, batch_stats = trained(nnx.Param), trained(nnx.BatchStat)
+        params, batch_stats = trained(nnx.Param) | factors, trained(nnx.BatchStat)
         changing = params | batch_stats
         return cls(
             step=np.zeros((), np.int32),
@@ -57,14 +61,16 @@ class TrainState(struct.PyTreeNode):
     @property
     def model_weights(self) -> Weights:
         """Those that are validated and predicted with."""
-        return self.frozen | (self.ema or self.params | self.batch_stats)
+        return lora.merge(self.frozen | (self.ema or self.params | self.batch_stats))
 
     def training_arrays(self) -> Weights:
         """What a checkpoint needs beside model_weights."""
+        # Neither LoRA's factors nor the kernels beneath them can be had back from their sums.
+        rest = self.replace(frozen={name: self.frozen[name] for name in lora.adapted(self.params)})
         if self.ema:
-            rest = self.replace(frozen={}, ema={})
+            rest = rest.replace(ema=lora.factors_in(self.ema))
         else:
-            rest = self.replace(frozen={}, params={}, batch_stats={})
+            rest = rest.replace(params=lora.factors_in(self.params), batch_stats={})
         return {_name(path): leaf for path, leaf in jax.tree.leaves_with_path(rest)}
 
     def restore(self, training_arrays: Weights) -> "TrainState":

@@ -19,7 +19,7 @@ from twoaspect_jax.model.precision import products_in
 from twoaspect_jax.model.preprocessing import preprocess, to_unit_range
 from twoaspect_jax.model.rematerialization import rematerialize_blocks
 from twoaspect_jax.model.spec import ModelSpec
-from twoaspect_jax.training import loss_scale
+from twoaspect_jax.training import lora, loss_scale
 from twoaspect_jax.training.augment import paper_augmentation
 from twoaspect_jax.training.batches import Batch
 from twoaspect_jax.training.losses import ClassWeights, make_targets, paper_loss
@@ -107,8 +107,10 @@ class TrainStep:
         """Gives the loss's terms, and the new batch statistics."""
         config, label_set = self.config, self.spec.label_set
         augment_key, dropout_key = jax.random.split(jax.random.fold_in(key, state.step))
-        weights = params | state.batch_stats | state.frozen
+        with products_in(jnp.float32):
+            weights = lora.merge(params | state.batch_stats | state.frozen)
         model = assemble(self.spec, weights, self.dtype, dropout_key)
+        lora.attach(model, params)
         model.train()
         if config.model.freeze_backbone:
             model.backbone.eval()

@@ -1,12 +1,14 @@
-"""EfficientNet-B0 (Tan and Le, arXiv 1905.11946) up to its classifier, under timm's names."""
+"""EfficientNet-B0 (Tan and Le, arXiv 1905.11946) up to its classifier."""
 
+from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 from flax import nnx
 from jax import Array
 
 from twoaspect_jax.model.backbones.registry import Backbone, Keys
-from twoaspect_jax.model.layers import batch_norm
+from twoaspect_jax.model.layers import ConvBlock
 
 STEM, CHANNELS = 32, 1280
 STAGES = (  # blocks, features, kernel size, the first block's stride, and expansion
@@ -20,88 +22,82 @@ STAGES = (  # blocks, features, kernel size, the first block's stride, and expan
 )
 
 
-class Layers:
-    """TensorFlow's weights need its padding, which is uneven at stride 2, and its epsilon."""
-
-    def __init__(self, tensorflow: bool, rngs: nnx.Rngs):
-        self.tensorflow, self.rngs = tensorflow, rngs
-
-    def conv(
-        self, inputs: int, outputs: int, size: int = 1, stride: int = 1, groups: int = 1
-    ) -> nnx.Conv:
-        return nnx.Conv(
-            inputs,
-            outputs,
-            (size, size),
-            stride,
-            padding="SAME" if self.tensorflow else size // 2,
-            feature_group_count=groups,
-            use_bias=False,
-            rngs=self.rngs,
-        )
-
-    def norm(self, features: int) -> nnx.BatchNorm:
-        return batch_norm(features, 1e-3 if self.tensorflow else 1e-5, rngs=self.rngs)
-
-
 class SqueezeExcite(nnx.Module):
     def __init__(self, features: int, squeezed: int, *, rngs: nnx.Rngs):
-        self.conv_reduce = nnx.Linear(features, squeezed, rngs=rngs)
-        self.conv_expand = nnx.Linear(squeezed, features, rngs=rngs)
+        self.reduce = nnx.Linear(features, squeezed, rngs=rngs)
+        self.expand = nnx.Linear(squeezed, features, rngs=rngs)
 
     def __call__(self, x: Array) -> Array:
-        squeezed = nnx.silu(self.conv_reduce(x.mean(axis=(1, 2), keepdims=True)))
-        return x * nnx.sigmoid(self.conv_expand(squeezed))
+        squeezed = nnx.silu(self.reduce(x.mean(axis=(1, 2), keepdims=True)))
+        return x * nnx.sigmoid(self.expand(squeezed))
 
 
 class InvertedResidual(nnx.Module):
     def __init__(
-        self, inputs: int, outputs: int, size: int, stride: int, expansion: int, layers: Layers
+        self,
+        inputs: int,
+        outputs: int,
+        size: int,
+        stride: int,
+        expansion: int,
+        *,
+        conv: Callable[..., ConvBlock],
+        rngs: nnx.Rngs,
     ):
         hidden = inputs * expansion
-        self.expands, self.residual = expansion > 1, stride == 1 and inputs == outputs
-        if self.expands:
-            self.conv_pw, self.bn1 = layers.conv(inputs, hidden), layers.norm(hidden)
-        self.conv_dw = layers.conv(hidden, hidden, size, stride, groups=hidden)
-        self.bn2 = layers.norm(hidden)
-        self.se = SqueezeExcite(hidden, inputs // 4, rngs=layers.rngs)
-        self.conv_pwl, self.bn3 = layers.conv(hidden, outputs), layers.norm(outputs)
+        self.widen = conv(inputs, hidden, (1, 1)) if expansion > 1 else None
+        self.depthwise = conv(hidden, hidden, (size, size), strides=stride, groups=hidden)
+        self.se = SqueezeExcite(hidden, inputs // 4, rngs=rngs)
+        self.narrow = conv(hidden, outputs, (1, 1), activation=nnx.identity)
 
     def __call__(self, x: Array) -> Array:
-        y = nnx.silu(self.bn1(self.conv_pw(x))) if self.expands else x
-        y = self.se(nnx.silu(self.bn2(self.conv_dw(y))))
-        y = self.bn3(self.conv_pwl(y))
-        return x + y if self.residual else y
+        y = self.narrow(self.se(self.depthwise(self.widen(x) if self.widen else x)))
+        return x + y if x.shape == y.shape else y
 
 
 class EfficientNet(nnx.Module):
+    """TensorFlow's weights need its padding, which is uneven at stride 2, and its epsilon."""
+
     def __init__(self, tensorflow: bool, *, rngs: nnx.Rngs):
-        layers, inputs = Layers(tensorflow, rngs), STEM
-        self.conv_stem, self.bn1 = layers.conv(3, STEM, 3, stride=2), layers.norm(STEM)
-        self.blocks: nnx.List = nnx.List()
+        form: dict[str, Any] = {"padded": "SAME", "epsilon": 1e-3} if tensorflow else {}
+        conv = partial(ConvBlock, activation=nnx.silu, **form, rngs=rngs)
+        block, inputs = partial(InvertedResidual, conv=conv, rngs=rngs), STEM
+        self.stem = conv(3, STEM, (3, 3), strides=2)
+        self.stages: nnx.List = nnx.List()
         for count, outputs, size, stride, expansion in STAGES:
-            stage = [InvertedResidual(inputs, outputs, size, stride, expansion, layers)]
-            for _ in range(count - 1):
-                stage.append(InvertedResidual(outputs, outputs, size, 1, expansion, layers))
-            self.blocks.append(nnx.List(stage))
+            first = block(inputs, outputs, size, stride, expansion)
+            others = [block(outputs, outputs, size, 1, expansion) for _ in range(count - 1)]
+            self.stages.append(nnx.List([first, *others]))
             inputs = outputs
-        self.conv_head, self.bn2 = layers.conv(inputs, CHANNELS), layers.norm(CHANNELS)
+        self.last = conv(inputs, CHANNELS, (1, 1))
 
     def __call__(self, x: Array) -> Array:
         """224 px to a 7x7 map."""
-        x = nnx.silu(self.bn1(self.conv_stem(x)))
-        for stage in self.blocks:
+        x = self.stem(x)
+        for stage in self.stages:
             for block in stage:
                 x = block(x)
-        return nnx.silu(self.bn2(self.conv_head(x)))
+        return self.last(x)
 
 
-KEYS: Keys = {
+KEYS: Keys = {  # from timm's names
     r"^classifier\.": None,
-    # The first block does not expand, and timm counts its layers from there.
-    r"^blocks\.0\.0\.bn2": "blocks.0.0.bn3",
-    r"^blocks\.0\.0\.bn1": "blocks.0.0.bn2",
-    r"^blocks\.0\.0\.conv_pw\.": "blocks.0.0.conv_pwl.",
+    r"^conv_stem": "stem.conv",
+    r"^bn1": "stem.bn",
+    r"^conv_head": "last.conv",
+    r"^bn2": "last.bn",
+    r"^blocks": "stages",
+    # The first block does not widen, and counts its layers from there.
+    r"(?<=\.0\.0\.)bn2": "bn3",
+    r"(?<=\.0\.0\.)bn1": "bn2",
+    r"(?<=\.0\.0\.)conv_pw": "conv_pwl",
+    r"conv_pwl": "narrow.conv",
+    r"conv_pw": "widen.conv",
+    r"conv_dw": "depthwise.conv",
+    r"bn1": "widen.bn",
+    r"bn2": "depthwise.bn",
+    r"bn3": "narrow.bn",
+    r"se\.conv_": "se.",
 }
 ENTRY = Backbone(
     partial(EfficientNet, tensorflow=False),

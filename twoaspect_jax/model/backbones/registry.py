@@ -33,6 +33,7 @@ class Backbone:
     smallest_image: int = 1
     patch_size: int = 1  # the image's size must be a multiple of it
     depth: int = 0  # blocks after any of which it can be cut; if set, `build` also takes `depth`
+    can_average: bool = False  # if set, `build` also takes `averaged`, for model.averaged_blocks
 
     def check(self, spec: ModelSpec) -> None:
         name, size = spec.backbone, spec.image_size
@@ -44,9 +45,9 @@ class Backbone:
 
     def create(self, spec: ModelSpec, rngs: nnx.Rngs) -> nnx.Module:
         self.check(spec)
-        if self.depth:
-            return self.build(depth=spec.backbone_blocks or self.depth, rngs=rngs)
-        return self.build(rngs=rngs)
+        sizes = {"depth": spec.backbone_blocks or self.depth} if self.depth else {}
+        sizes |= {"averaged": spec.averaged_blocks} if self.can_average else {}
+        return self.build(**sizes, rngs=rngs)
 
 
 class UnknownBackbone(UserError):

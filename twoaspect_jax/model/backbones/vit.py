@@ -1,6 +1,7 @@
 """The Vision Transformer, whose patch tokens form the feature map. vit_entries.py has its kinds."""
 
 import math
+from functools import reduce
 
 import jax
 import jax.numpy as jnp
@@ -64,7 +65,11 @@ def _scaled(x: Array, scale: nnx.Param | None) -> Array:
 
 
 class ViT(nnx.Module):
-    """Positions were learnt on a `grid` of patches a side, and are resized for any other."""
+    """Positions were learnt on a `grid` of patches a side, and are resized for any other.
+
+    The map is the mean over the last `averaged` blocks' tokens, each through the final norm. Those
+    before the last keep more of a face's small movements.
+    """
 
     def __init__(
         self,
@@ -76,9 +81,10 @@ class ViT(nnx.Module):
         grid: int,
         layer_scale: bool = False,
         gated: bool = False,
+        averaged: int = 1,
         rngs: nnx.Rngs,
     ):
-        self.grid = grid
+        self.grid, self.averaged = grid, averaged
         self.embed = nnx.Conv(3, width, (patch, patch), strides=patch, rngs=rngs)
         self.class_token = nnx.Param(0.02 * rngs.params.normal((width,)))
         # The class token's position comes first.
@@ -97,6 +103,9 @@ class ViT(nnx.Module):
         tokens = (patches + grid).reshape(frames, side * side, width)
         first = jnp.broadcast_to(self.class_token[...] + positions[0], (frames, 1, width))
         tokens = jnp.concatenate([first, tokens], axis=1).astype(x.dtype)
+        maps = []
         for block in self.blocks:
             tokens = block(tokens)
-        return self.norm(tokens[:, 1:]).reshape(patches.shape)
+            maps.append(tokens[:, 1:])
+        last = [self.norm(tokens) for tokens in maps[-self.averaged :]]
+        return (reduce(jnp.add, last) / len(last)).reshape(patches.shape)

@@ -63,7 +63,9 @@ KEYS: Keys = {
 def _entry(size: str, patch: int, grid: int, options: dict[str, bool], **fields: Any) -> Backbone:
     width, depth, heads = SIZES[size]
     build = partial(ViT, width=width, heads=heads, patch=patch, grid=grid, **options)
-    return Backbone(build, width, keys=KEYS, patch_size=patch, depth=depth, **fields)
+    return Backbone(
+        build, width, keys=KEYS, patch_size=patch, depth=depth, can_average=True, **fields
+    )
 
 
 def _dinov2(size: str, revision: str = "") -> Backbone:

@@ -8,7 +8,7 @@ from typing import Any
 from flax import nnx
 from jax import lax
 
-from twoaspect_jax.model.kernels.batch_norm import batch_norm_relu
+from twoaspect_jax.model.kernels.batch_norm import batch_norm_activate
 from twoaspect_jax.model.kernels.convolution import (
     conv_general_dilated,
     convolve_scaled,
@@ -19,7 +19,7 @@ from twoaspect_jax.model.kernels.transformer import dot_product_attention, gelu
 
 __all__ = [
     "average_pool",
-    "batch_norm_relu",
+    "batch_norm_activate",
     "convolve_scaled",
     "convolve_together",
     "gelu",

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array, lax
 
+from twoaspect_jax.model.kernels.depthwise import convolve_depthwise
 from twoaspect_jax.model.kernels.pooling import pad_by_one, windows
 
 Strides = tuple[int, ...]
@@ -20,13 +21,16 @@ NO_PADDING = ((0, 0), (0, 0))
 
 def conv_general_dilated(x: Array, kernel: Array, strides: Any, padding: Any, **rest: Any) -> Array:
     """What an nnx.Conv calls in place of lax's, which still does all but plain 2D convolutions."""
-    plain = x.ndim == 4 and rest["feature_group_count"] == 1
+    groups = rest["feature_group_count"]
+    plain = x.ndim == 4 and (groups == 1 or groups == x.shape[-1] == kernel.shape[-1])
     plain &= rest["lhs_dilation"] == rest["rhs_dilation"] == (1, 1)
     if not plain or rest["precision"] or rest.get("preferred_element_type"):
         return lax.conv_general_dilated(x, kernel, strides, padding, **rest)
     if isinstance(padding, str):
         padding = lax.padtype_to_pads(x.shape[1:3], kernel.shape[:2], strides, padding)
     padding = tuple((int(before), int(after)) for before, after in padding)
+    if groups > 1:
+        return convolve_depthwise(x, kernel, tuple(strides), padding)
     if padding == NO_PADDING and tuple(strides) == kernel.shape[:2]:
         return convolve_patches(x, kernel)
     return _convolve(x, kernel, tuple(strides), padding)
