@@ -1,6 +1,7 @@
 """What every release wrote still opens, whole."""
 
 import json
+import re
 import shutil
 
 import numpy as np
@@ -9,9 +10,12 @@ import safetensors.numpy
 from reference import recipe
 from support import TESTS, seeded_weights
 
-from twoaspect_jax.config import unflatten
+from twoaspect_jax.commands.setting_flags import parse_with_config
+from twoaspect_jax.commands.train import make_parser
+from twoaspect_jax.config import flatten, unflatten
 from twoaspect_jax.errors import UserError
 from twoaspect_jax.inference.predictor import Predictor
+from twoaspect_jax.settings import DEFAULTS
 from twoaspect_jax.training.loop import Run, train_and_evaluate
 from twoaspect_jax.versions import FORMAT_VERSION
 from twoaspect_jax.weights.checkpoint_files import read_items
@@ -98,3 +102,12 @@ def test_each_of_format_1s_backbones_gives_the_logits_that_it_gave(tmp_path, bac
     predictor = Predictor([load_model(tmp_path)], batch_size=2, precision="float32")
     found = predictor.logits(recipe.frames()[:2])[:, 0]
     np.testing.assert_allclose(found, kept["logits"], rtol=1e-4, atol=1e-4)
+
+
+def test_the_changelog_has_the_flags_that_resume_format_1s_best():
+    changelog = (TESTS.parent / "CHANGELOG.md").read_text(encoding="utf-8")
+    flags = re.search(r"--config.data.keep_partial_labels.*?--workdir", changelog, re.DOTALL)[0]
+    argv = ["--config=mtl", *re.findall(r"--config\S+", flags)]
+    recorded = json.loads((FORMATS / "1" / "best.json").read_text())
+    found = flatten(parse_with_config(make_parser(), argv)[1])
+    assert found == DEFAULTS | recorded | {"model.image_size": 0, "train.store_features": False}

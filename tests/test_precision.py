@@ -43,7 +43,8 @@ def products(program):
         ("mtl", "bfloat16", "tpu", {}),
         ("mtl", "float32", "cuda", {}),
         ("smm", "float16", "cuda", {"model.backbone": "tiny"}),
-        ("best", "bfloat16", "tpu", {"model.backbone_blocks": 1, "model.freeze_backbone": False}),
+        ("best", "bfloat16", "tpu", {"model.backbone_blocks": 1}),
+        ("small", "float16", "cuda", {}),
         ("vgg16_baseline", "bfloat16", "cuda", {"model.backbone": "tiny"}),
     ],
 )
@@ -63,7 +64,9 @@ def test_float32_products_are_never_rounded_and_half_ones_stay_fast(
     backbone = precision.replace("loat", "")
     for found in map(products, (training, inference)):
         assert ("dot_general", "f32", True) in found
-        assert {dtype for operation, dtype, _ in found if operation == "convolution"} == {backbone}
+        assert ("dot_general", backbone, backbone == "f32") in found
+        convolutions = {dtype for operation, dtype, _ in found if operation == "convolution"}
+        assert convolutions == (set() if name == "best" else {backbone})  # a ViT has none
         assert all(full == (dtype == "f32") for _, dtype, full in found)
 
 

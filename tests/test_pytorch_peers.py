@@ -82,9 +82,8 @@ def patch_tokens(torch, model, x):
 @pytest.mark.parametrize(("size", "blocks"), [(224, 0), (98, 4)])
 @pytest.mark.slow
 def test_dinov2_agrees_with_transformers(torch, size, blocks):
-    saved = initial_model(
-        load_config("mtl", {"model.backbone": "dinov2_small", "model.backbone_blocks": blocks})
-    )
+    settings = {"model.backbone": "dinov2_small", "model.backbone_blocks": blocks}
+    saved = initial_model(load_config("mtl", settings))
     theirs = optional("transformers").Dinov2Model.from_pretrained(
         pretrained_file("dinov2_small").parent, num_hidden_layers=blocks or 12
     )

@@ -1,7 +1,7 @@
 """Runs a study over several seeds, and writes its tables as Markdown and LaTeX.
 
-`paper` is the paper's comparisons. `best` has every gain on, then each one off in turn, then
-configs/best.py. The same command resumes. --config.SETTING applies to every run.
+`paper` is the paper's comparisons. `best` is configs/best.py, and then the same with one setting
+changed in each row. The same command resumes. --config.SETTING applies to every run.
 """
 
 import argparse
@@ -17,7 +17,7 @@ from twoaspect_jax.config import default_config, flatten, load_config
 from twoaspect_jax.errors import command_line
 from twoaspect_jax.files import write_text
 from twoaspect_jax.reports.tables import TITLES, latex_table, markdown_table
-from twoaspect_jax.settings import DEFAULTS, changes
+from twoaspect_jax.settings import changes
 
 Settings = dict[str, Any]
 Results = dict[str, list[dict[str, Any]]]  # by row: one summary for each seed
@@ -30,20 +30,27 @@ PAPER = {
     "Two perspectives, BTS": "bts",
     "Two perspectives, TS": "mtl",
 }
-REFERENCES = {"paper": "Two perspectives, TS", "best": "all gains"}  # what rows are compared with
-GAINS: dict[str, Settings] = {
-    "partial labels": {"data.keep_partial_labels": True},
-    "balanced clips": {"data.balance": 0.5},
-    "task weights": {"loss.va": 0.5, "loss.au": 2.0},
-    "weight decay": {"train.weight_decay": 0.05},
-    "gradient clipping": {"train.clip_norm": 1.0},
-    "averaged weights": {"train.average_decay": 0.998},
-    "a lower backbone rate": {"model.freeze_backbone": False, "train.backbone_rate": 0.02},
-    "DINOv2": {"model.backbone": "dinov2_small"},
-    "time-aware smoothing": {"model.time_aware": True, "model.initial_state": False},
-    "two-way smoothing": {"model.smoothing": "bts"},
-    "AU thresholds": {"eval.tune_thresholds": True},
-    "mirror averaging": {"eval.mirror": True},
+REFERENCES = {"paper": "Two perspectives, TS", "best": "best.py"}  # what rows are compared with
+ONE_CHANGE: dict[str, tuple[str, Any]] = {
+    "complete rows only": ("data.keep_partial_labels", False),
+    "balanced clips": ("data.balance", 0.5),
+    "the paper's region encoders": ("model.region_pooling", "convolution"),
+    "dropout on the regions": ("model.region_dropout", 0.3),
+    "one perspective": ("model.interaction", "single"),
+    "no smoothing": ("model.smoothing", "none"),
+    "one-way smoothing": ("model.smoothing", "ts"),
+    "smoothing by rows": ("model.time_aware", False),
+    "an initial state": ("model.initial_state", True),
+    "full class weights": ("loss.class_weight_power", 1.0),
+    "equal task weights": ("loss.au", 1.0),
+    "no weight decay": ("train.weight_decay", 0.0),
+    "no AU thresholds": ("eval.tune_thresholds", False),
+    "no mirror averaging": ("eval.mirror", False),
+}
+WITH_A_VIT: dict[str, tuple[str, Any]] = {  # these need a pretrained backbone and augmentation
+    "the last block alone": ("model.averaged_blocks", 1),
+    "a frozen backbone": ("model.freeze_backbone", True),
+    "no warp": ("train.warp", 0.0),
 }
 # With --drawn: a model and a budget that take two cores half a minute a run.
 DRAWN: Settings = {
@@ -55,6 +62,7 @@ DRAWN: Settings = {
     "model.regions": 12,
     "model.region_width": 16,
     "model.feedforward": 64,
+    "model.query_width": 0,
     "train.epochs": 1,
     "train.steps_per_epoch": 400,
     "train.batch_size": 32,
@@ -74,15 +82,10 @@ def paper_study(common: Settings) -> dict[str, Settings]:
 
 
 def best_study(common: Settings) -> dict[str, Settings]:
-    paper, best = DEFAULTS, changes_in("best")
-    every = best | {key: value for gain in GAINS.values() for key, value in gain.items()} | common
-    rows = {REFERENCES["best"]: every}
-    for name, gain in GAINS.items():
-        if gain.items() <= every.items():
-            rows[f"without {name}"] = every | {key: paper[key] for key in gain}
-        else:  # `common` has switched it off
-            rows[f"with {name}"] = every | gain
-    return rows | {"best.py": best | common}
+    best = changes_in("best") | common
+    changed = ONE_CHANGE | ({} if best["model.backbone"] == "tiny" else WITH_A_VIT)
+    rows = {title: best | {name: value} for title, (name, value) in changed.items()}
+    return {REFERENCES["best"]: best} | rows
 
 
 def run_study(rows: dict[str, Settings], seeds: int, out: Path, equal_steps: bool) -> Results:

@@ -20,7 +20,7 @@ from twoaspect_jax.weights import checkpoints
 SIGNALS = (signal.SIGKILL, signal.SIGTERM, signal.SIGKILL, signal.SIGINT)
 TINY_RUN = [
     "--config=best",
-    *("--config.model.freeze_backbone=False", "--config.train.average_decay=0.99"),
+    *("--config.model.query_width=8", "--config.train.average_decay=0.99"),
     *(
         "--config.data.drawn_people=9",
         "--config.model.backbone=tiny",

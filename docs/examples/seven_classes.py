@@ -31,6 +31,6 @@ if __name__ == "__main__":
     crops, data, *flags = sys.argv[1:]
     if not Path(data).exists():
         write_data_folder(Path(crops), Path(data))
-    train = [sys.executable, "-m", "twoaspect_jax", "train", "--config=no_smoothing"]
-    settings = [f"--config.data.root={data}", "--config.data.min_video_rows=1"]
-    sys.exit(subprocess.call([*train, *settings, "--workdir=runs/seven_classes", *flags]))
+    train = [sys.executable, "-m", "twoaspect_jax", "train", "--config=small"]
+    places = [f"--config.data.root={data}", "--workdir=runs/seven_classes"]
+    sys.exit(subprocess.call([*train, *places, *flags]))

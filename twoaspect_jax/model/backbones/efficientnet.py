@@ -60,7 +60,7 @@ class EfficientNet(nnx.Module):
 
     def __init__(self, tensorflow: bool, *, rngs: nnx.Rngs):
         form: dict[str, Any] = {"padded": "SAME", "epsilon": 1e-3} if tensorflow else {}
-        conv = partial(ConvBlock, activation=nnx.silu, **form, rngs=rngs)
+        conv: Callable[..., ConvBlock] = partial(ConvBlock, activation=nnx.silu, **form, rngs=rngs)
         block, inputs = partial(InvertedResidual, conv=conv, rngs=rngs), STEM
         self.stem = conv(3, STEM, (3, 3), strides=2)
         self.stages: nnx.List = nnx.List()

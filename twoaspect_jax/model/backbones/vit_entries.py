@@ -60,7 +60,7 @@ KEYS: Keys = {
 }
 
 
-def _entry(size: str, patch: int, grid: int, options: dict[str, bool], **fields: Any) -> Backbone:
+def _entry(size: str, patch: int, grid: int, options: dict[str, Any], **fields: Any) -> Backbone:
     width, depth, heads = SIZES[size]
     build = partial(ViT, width=width, heads=heads, patch=patch, grid=grid, **options)
     return Backbone(

@@ -10,11 +10,8 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array, lax
 
-from twoaspect_jax.model.kernels.depthwise import convolve_depthwise
+from twoaspect_jax.model.kernels.depthwise import LAYOUT, Padding, Strides, convolve_depthwise
 from twoaspect_jax.model.kernels.pooling import pad_by_one, windows
-
-Strides = tuple[int, ...]
-Padding = tuple[tuple[int, int], ...]  # before and after, for rows and for columns
 
 NO_PADDING = ((0, 0), (0, 0))
 
@@ -37,8 +34,7 @@ def conv_general_dilated(x: Array, kernel: Array, strides: Any, padding: Any, **
 
 
 def plain_convolve(x: Array, kernel: Array, strides: Strides, padding: Padding) -> Array:
-    layout = "NHWC", "HWIO", "NHWC"
-    return lax.conv_general_dilated(x, kernel, strides, padding, dimension_numbers=layout)
+    return lax.conv_general_dilated(x, kernel, strides, padding, dimension_numbers=LAYOUT)
 
 
 def convolve_patches(x: Array, kernel: Array) -> Array:

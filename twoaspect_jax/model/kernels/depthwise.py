@@ -11,22 +11,22 @@ from twoaspect_jax.model.kernels.pooling import windows
 Strides = tuple[int, ...]
 Padding = tuple[tuple[int, int], ...]  # before and after, for rows and for columns
 
+LAYOUT = "NHWC", "HWIO", "NHWC"
+
 
 @partial(jax.jit, static_argnums=(2, 3))  # layers of one shape are traced once
 def convolve_depthwise(x: Array, kernel: Array, strides: Strides, padding: Padding) -> Array:
     """By a [rows, columns, 1, channels] kernel."""
 
     def stock(x: Array, kernel: Array) -> Array:
-        options = {"feature_group_count": x.shape[-1], "dimension_numbers": LAYOUT}
-        return lax.conv_general_dilated(x, kernel, strides, padding, **options)
+        return lax.conv_general_dilated(
+            x, kernel, strides, padding, dimension_numbers=LAYOUT, feature_group_count=x.shape[-1]
+        )
 
     def by_views(x: Array, kernel: Array) -> Array:
         return _by_views(x, kernel, strides, padding)
 
     return lax.platform_dependent(x, kernel, cpu=by_views, default=stock)
-
-
-LAYOUT = "NHWC", "HWIO", "NHWC"
 
 
 def _pad(x: Array, padding: Padding, strides: Strides = (1, 1)) -> Array:
