@@ -1,7 +1,9 @@
 """The command line: flags, help, config files and progress."""
 
 import io
+import platform
 import re
+import subprocess
 import sys
 from importlib import metadata
 
@@ -31,6 +33,18 @@ def get_config():
 
 def test_version(cli):
     assert cli("--version")[:2] == (0, f"twoaspect {metadata.version('twoaspect-jax')}\n")
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="the setting is glibc's")
+@pytest.mark.parametrize("own", [None, ""])
+def test_training_asks_for_huge_pages_unless_the_user_has_chosen(own, tmp_path, monkeypatch):
+    monkeypatch.delenv("GLIBC_TUNABLES", raising=False)
+    if own is not None:
+        monkeypatch.setenv("GLIBC_TUNABLES", own)
+    (tmp_path / "a b.py").write_text("import os\nprint(os.environ['GLIBC_TUNABLES'])\nexit()")
+    command = [sys.executable, "-m", "twoaspect_jax", "train", "--config=a b.py"]
+    printed = subprocess.check_output(command, cwd=tmp_path, text=True)
+    assert printed == ("glibc.malloc.hugetlb=1\n" if own is None else "\n")
 
 
 def test_the_docs_and_the_help_have_each_settings_text(cli, monkeypatch):

@@ -188,6 +188,10 @@ def test_no_usable_row_names_the_mend(own_data):
     write_lines(own_data / TRAINING, f"{image},-5,-5,3" + ",-1" * 12)
     with pytest.raises(UserError, match=r"lines 2 to 2: .*keep_partial_labels"):
         load_data(tiny_config(own_data, data__keep_partial_labels=False).data)
+    assert len(load_data(tiny_config(own_data).data)[0].rows) == 1  # a photo is not a short video
+    frames = sorted((own_data / "cropped_aligned" / image.parent).iterdir())[:2]
+    rows = [f"{image.parent / frame.name},-5,-5,3" + ",-1" * 12 for frame in frames]
+    write_lines(own_data / TRAINING, *rows)
     with pytest.raises(UserError, match="min_video_rows"):
         load_data(tiny_config(own_data).data)
 

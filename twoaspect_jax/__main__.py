@@ -1,5 +1,5 @@
 """`python -m twoaspect_jax` is `twoaspect`."""
 
-from twoaspect_jax.commands import main
+from twoaspect_jax.commands import launch
 
-main()
+launch()

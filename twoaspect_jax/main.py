@@ -10,4 +10,5 @@ def main(argv: list[str] | None = None) -> None:
 
 
 if __name__ == "__main__":
+    commands.train.restart_with_huge_pages()
     main()

@@ -22,6 +22,13 @@ from twoaspect_jax.errors import command_line
 COMMANDS = (check, evaluate, score, submit, predict, report, export, convert)
 
 
+def launch() -> None:
+    """The `twoaspect` program. Unlike main(), it owns its process."""
+    if sys.argv[1:2] == ["train"]:
+        train.restart_with_huge_pages()
+    main()
+
+
 def main(argv: list[str] | None = None) -> None:
     argv = sys.argv[1:] if argv is None else argv
     with command_line():
