@@ -28,8 +28,8 @@ def get_config() -> ConfigDict:
 
     config.train.epochs = 8
     config.train.batch_size = 128
-    config.train.learning_rate = 2e-3
-    config.train.backbone_rate = 0.25
+    config.train.learning_rate = 1e-3
+    config.train.backbone_rate = 0.5
     config.train.lora_rank = 16
     config.train.weight_decay = 0.5
     config.train.clip_norm = 1.0

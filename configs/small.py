@@ -12,10 +12,13 @@ def get_config() -> ConfigDict:
     config.model.backbone = "efficientnet_b0"
     config.model.image_size = 112
 
+    config.loss.class_weight_power = 0.25
+    config.loss.au = 4.0
+
     config.train.epochs = 2
-    config.train.epoch_scale = 300.0
+    config.train.epoch_scale = 500.0
     config.train.batch_size = 32
-    config.train.learning_rate = 1e-3
-    config.train.backbone_rate = 1.0
+    config.train.learning_rate = 2.5e-4
+    config.train.backbone_rate = 2.0
     config.train.weight_decay = 0.05
     return config

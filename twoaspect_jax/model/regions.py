@@ -11,7 +11,14 @@ from flax import nnx
 from jax import Array
 
 from twoaspect_jax.model.kernels import batch_norm_activate, convolve_scaled
-from twoaspect_jax.model.layers import ConvBlock, batch_norm, linear, linear_per_token, pytorch_init
+from twoaspect_jax.model.layers import (
+    ConvBlock,
+    batch_norm,
+    layer_norm,
+    linear,
+    linear_per_token,
+    pytorch_init,
+)
 from twoaspect_jax.model.precision import products_in
 
 
@@ -63,6 +70,7 @@ class AttentionPooling(nnx.Module):
     def __init__(self, channels: int, regions: int, width: int, *, rngs: nnx.Rngs):
         self.norm = batch_norm(channels, rngs=rngs)
         self.project = linear(channels, width, rngs=rngs)
+        self.token_norm = layer_norm(width, rngs=rngs)
         self.score = linear(width, regions, rngs=rngs)
         side = math.ceil(math.sqrt(regions))
         spread = np.linspace(0, side * side - 1, regions).round().astype(int)
@@ -75,6 +83,7 @@ class AttentionPooling(nnx.Module):
         frames, rows, columns, channels = feature_map.shape
         tokens = feature_map.reshape(frames, rows * columns, channels)
         tokens = self.project(batch_norm_activate(self.norm, tokens, nnx.identity))
+        tokens = self.token_norm(tokens)  # or they grow, until every softmax after them saturates
         offsets = _cell_centres(rows, columns)[:, None] - self.centres[...]
         nearness = -(offsets**2).sum(axis=-1) * jnp.exp(self.log_sharpness[...])
         attention = nnx.softmax(self.score(tokens).astype(jnp.float32) + nearness, axis=1)
