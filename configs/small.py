@@ -16,7 +16,7 @@ def get_config() -> ConfigDict:
     config.loss.au = 4.0
 
     config.train.epochs = 2
-    config.train.epoch_scale = 500.0
+    config.train.epoch_scale = 400.0
     config.train.batch_size = 32
     config.train.learning_rate = 2.5e-4
     config.train.backbone_rate = 2.0
