@@ -112,6 +112,16 @@ def test_pooled_regions_start_on_a_grid_at_any_size(side):
     np.testing.assert_allclose(quarters.sum(axis=0), 1, rtol=1e-5)
 
 
+def test_pooling_does_not_saturate_as_its_projection_grows():
+    @jax.jit
+    def pool(growth):
+        pooling = AttentionPooling(3, 4, 8, rngs=nnx.Rngs(0))
+        nnx.update(pooling.project, jax.tree.map(lambda p: growth * p, nnx.state(pooling.project)))
+        return pooling(random_faces(2)[:, :4, :4] / 255)
+
+    jax.tree.map(partial(np.testing.assert_allclose, atol=1e-3), pool(1.0), pool(50.0))
+
+
 def test_a_warp_turns_zooms_and_shifts():
     planes = np.random.default_rng(0).random((3, 1, 9, 9), np.float32)
 
