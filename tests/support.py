@@ -48,6 +48,8 @@ TINY_RUN = {
     "train.precision": "float32",
     "eval.batch_size": 32,
 }
+# Compiles in a third of the time, for tests that do not concern the head.
+HEADLESS = {"model__interaction": "none"}
 GOOD_ROW = "v/1.jpg,0.5,-0.25,7,1,0,0,0,0,0,0,0,0,0,0,1"
 
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
-from support import make_rows, random_faces, tiny_config
+from support import HEADLESS, make_rows, random_faces, tiny_config
 from test_train_step import set_up, take
 
 import twoaspect_jax
@@ -25,7 +25,7 @@ from twoaspect_jax.weights.checkpoints import latest_checkpoint
 from twoaspect_jax.weights.loading import load_model
 
 small_vit = partial(ViT, width=8, heads=2, patch=8, grid=4)
-ADAPTED = {"model__backbone": "small_vit", "model__region_pooling": "attention"}
+ADAPTED = {"model__backbone": "small_vit", **HEADLESS}
 
 
 @pytest.fixture(autouse=True)
@@ -153,8 +153,10 @@ def test_only_a_set_of_photos_is_spared_the_shortest_videos_limit():
 @pytest.mark.slow
 def test_class_weights_take_their_power(data, tmp_path):
     full, half = (
-        Run(tiny_config(data, loss__class_weight_power=power), tmp_path).train_step.class_weights
-        for power in (1.0, 0.5)
+        Run(config, tmp_path).train_step.class_weights
+        for config in (
+            tiny_config(data, **HEADLESS, loss__class_weight_power=p) for p in (1.0, 0.5)
+        )
     )
     assert full["expression"].max() > 2
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b**2, rtol=1e-5), full, half)

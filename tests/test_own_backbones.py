@@ -12,6 +12,7 @@ import safetensors.numpy
 from flax import nnx
 from support import (
     EXAMPLES,
+    HEADLESS,
     example_flags,
     optional,
     random_faces,
@@ -59,7 +60,7 @@ class Own(nnx.Module):
 entry = twoaspect_jax.Backbone(Own, 8, keys={"^block": "blocks.stage-1"}, image_size=24)
 twoaspect_jax.register_backbone("own", entry)
 """
-OWN = {"model__backbone": "own", "model__image_size": 0}
+OWN = {"model__backbone": "own", "model__image_size": 0, **HEADLESS}
 
 
 @pytest.fixture
@@ -136,7 +137,10 @@ class Assorted(nnx.Module):
 def test_assorted_stock_layers_export_to_onnx():
     optional("jax2onnx")
     twoaspect_jax.register_backbone("assorted", twoaspect_jax.Backbone(Assorted, 8))
-    saved, faces = tiny_model(backbone="assorted", smoothing="none"), random_faces(3)
+    saved, faces = (
+        tiny_model(backbone="assorted", interaction="none", smoothing="none"),
+        random_faces(3),
+    )
     saved = dataclasses.replace(saved, mirror=True)
     inputs = {"faces": faces, "state": np.zeros((3, 22), "f"), "gaps": np.ones(3, "f")}
     session = optional("onnxruntime").InferenceSession(onnx_graph(saved))
@@ -214,7 +218,9 @@ def test_default_weights_are_held_to_their_own_backbone(tmp_path):
 @pytest.mark.slow
 def test_the_resnet18_example(data, tmp_path, cli):
     run, code = tmp_path / "run", f"--code={EXAMPLES / 'resnet18.py'}"
-    flags = example_flags("resnet18.py", data, model__backbone="resnet18", train__steps_per_epoch=2)
+    flags = example_flags(
+        "resnet18.py", data, **HEADLESS, model__backbone="resnet18", train__steps_per_epoch=2
+    )
     assert cli("train", *flags, f"--workdir={run}", "--config.train.epochs=1")[0] == 0
     registry._added.clear()
     optional("jax2onnx")

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 import pytest
 from gpu.programs import lower_inference
-from support import random_faces, tiny_config
+from support import HEADLESS, random_faces, tiny_config
 from test_train_step import BATCH, set_up, take
 
 import twoaspect_jax
@@ -161,7 +161,8 @@ def test_the_loss_scale_halves_at_an_overflow_and_grows_back(float16):
 @pytest.fixture(scope="module")
 def float16_run(data, tmp_path_factory):
     folder = tmp_path_factory.mktemp("float16")
-    train_and_evaluate(tiny_config(data, train__precision="float16", train__epochs=1), folder)
+    config = tiny_config(data, **HEADLESS, train__precision="float16", train__epochs=1)
+    train_and_evaluate(config, folder)
     return folder
 
 

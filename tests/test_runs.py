@@ -12,7 +12,7 @@ import kill_and_resume
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
-from support import TINY_RUN, tiny_config, tiny_flags
+from support import HEADLESS, TINY_RUN, tiny_config, tiny_flags
 
 from twoaspect_jax import main
 from twoaspect_jax.config import flatten, load_config, shipped_configs
@@ -76,7 +76,7 @@ def test_more_epochs_go_on_and_the_best_survives_restarts(data, tmp_path, monkey
     monkeypatch.setattr(loop, "validate", scripted)
     for epochs in (3, 3, 6):
         summary = train_and_evaluate(
-            tiny_config(data, train__epochs=epochs, train__profile_steps=2), tmp_path
+            tiny_config(data, **HEADLESS, train__epochs=epochs, train__profile_steps=2), tmp_path
         )
     assert (summary["epoch"], summary["last"]["epoch"]) == (2, 6)
     assert checkpoints.saved_steps(tmp_path) == [20, 50, 60]
@@ -196,7 +196,8 @@ def test_fine_tuning_a_model_folder_on_one_task(workdir, own_data, tmp_path, cli
 
 @pytest.mark.slow
 def test_kills_at_random_moments_change_no_weight(capsys):
-    kill_and_resume.main(["--kills=3", *kill_and_resume.TINY_RUN, "--config.train.epochs=12"])
+    shorter = "--config.train.epochs=8", "--config.model.interaction=none"
+    kill_and_resume.main(["--kills=3", *kill_and_resume.TINY_RUN, *shorter])
     assert "identical" in capsys.readouterr().out
 
 

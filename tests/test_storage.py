@@ -11,7 +11,7 @@ from pathlib import Path
 import kill_and_resume
 import pytest
 from local_servers import Bucket, serve
-from support import optional, tiny_command, tiny_config
+from support import HEADLESS, optional, tiny_command, tiny_config
 
 from twoaspect_jax.errors import UserError
 from twoaspect_jax.training import loop, saving
@@ -130,7 +130,7 @@ def test_a_run_on_drive_saves_seldom_and_loses_neither_its_best_nor_its_place(
 
         monkeypatch.setattr(loop, "validate", scripted)
         return train_and_evaluate(
-            tiny_config(data, train__epochs=100, train__steps_per_epoch=1), folder
+            tiny_config(data, **HEADLESS, train__epochs=100, train__steps_per_epoch=1), folder
         )
 
     def until_disconnected():

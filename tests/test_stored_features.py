@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from flax import nnx
 from PIL import Image
-from support import tiny_config, tiny_model
+from support import HEADLESS, tiny_config, tiny_model
 
 import twoaspect_jax
 from twoaspect_jax.data.folder import open_split
@@ -48,7 +48,7 @@ def computed(monkeypatch):
 
 
 def frozen(data, **changes):
-    return tiny_config(data, model__freeze_backbone=True, **changes)
+    return tiny_config(data, **HEADLESS, model__freeze_backbone=True, **changes)
 
 
 def stored_bytes(features):

@@ -6,7 +6,7 @@ from functools import partial
 import jax
 import numpy as np
 import pytest
-from support import TESTS, random_faces, random_labels, tiny_config
+from support import HEADLESS, TESTS, random_faces, random_labels, tiny_config
 
 from twoaspect_jax.labels import CHALLENGE
 from twoaspect_jax.training.augment import paper_augmentation
@@ -98,7 +98,7 @@ def test_the_settings_beyond_the_paper_in_one_step():
 
 @pytest.mark.slow
 def test_a_frozen_backbone_stays_as_it_is():
-    step, before = set_up(tiny_config("", model__freeze_backbone=True))
+    step, before = set_up(tiny_config("", **HEADLESS, model__freeze_backbone=True))
     after = take(step, before)[0].model_weights
     for name, old in before.model_weights.items():
         assert np.array_equal(old, after[name]) == name.startswith("backbone/"), name

@@ -8,6 +8,7 @@ import optax
 import pytest
 from support import (
     EXAMPLES,
+    HEADLESS,
     example_flags,
     tiny_config,
     tiny_flags,
@@ -27,7 +28,7 @@ from twoaspect_jax.workdir import read_metrics, read_run_record
 @pytest.mark.slow
 def test_lion_and_its_own_setting_are_recorded_resumed_and_reported(data, tmp_path, cli):
     run = tmp_path / "run"
-    flags = [*example_flags("lion.py", data, train__epochs=2), f"--workdir={run}"]
+    flags = [*example_flags("lion.py", data, **HEADLESS, train__epochs=2), f"--workdir={run}"]
     assert "--config.lion.betas" in cli("train", *flags, "--help")[1]
     assert cli("train", *flags, "--config.lion.betas=0.8,0.95")[0] == 0
     recorded, unbroken = read_run_record(run)["config"], latest_checkpoint(run)
