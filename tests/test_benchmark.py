@@ -14,7 +14,7 @@ def benchmark(tmp_path):
     optional("torchvision")
     from benchmark import Benchmark
 
-    return Benchmark(argparse.Namespace(frames=8, rounds=2, no_compile=True), tmp_path)
+    return Benchmark(argparse.Namespace(frames=8, rounds=2, compile=["off"]), tmp_path)
 
 
 @pytest.mark.slow

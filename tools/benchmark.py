@@ -8,7 +8,7 @@ import json
 import os
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
 from importlib import import_module, metadata
@@ -21,21 +21,23 @@ from benchmarks.race import Contender, Job, race
 from twoaspect_jax.reports.tables import text_table
 
 PARTS = ("infer", "train", "loader", "runs", "prepare")
+COMPILE_MODES = ("off", "default", "reduce-overhead", "max-autotune")  # the last two, on a GPU
+INFERENCE_BATCHES = (8, 2, 4, 16, 32), (256, 128, 512, 1024)  # PyTorch's, on a CPU and on a GPU
 TARGETS = {  # on a CPU, and on a GPU
-    "infer_vs_plain": ("2", ""),
-    "train_vs_plain": ("1", ""),
-    "infer_vs_tuned": ("", "2"),
+    "train_vs_plain": ("1.3", ""),
+    "infer_vs_tuned": ("1.3", "2"),
     "train_vs_tuned": ("", "2"),
     "train_64_vs_tuned": ("", "2"),
     "train_64_memory_vs_plain": ("", "0.5 or less"),
-    "loader_vs_plain": ("30", ""),
-    "data_set_frames_per_second": ("", "10000"),
+    "data_set_frames_per_second": ("", "15000"),
     "data_set_vs_bare_step": ("", "0.9"),
-    "warm_start_seconds": ("15 or less", ""),
+    "warm_start_seconds": ("12 or less", ""),
     "prepare_seconds": ("60 or less", "60 or less"),
     "prepare_time_for_10x_rows": ("11 or less", "11 or less"),
     "predict_vs_bare_model": ("0.7", "0.7"),
 }
+
+Entry = tuple[int, Any]  # PyTorch's frames in a batch, and its Tuning
 
 
 def job(module: str, name: str, *arguments: Any) -> Job:
@@ -50,7 +52,9 @@ class Benchmark:
         self.options, self.scratch = options, scratch
         self.on_gpu = pytorch.DEVICE == "cuda"
         self.frames = options.frames or (256 if self.on_gpu else 32)
-        self.plain, self.tunings = pytorch.Tuning(), pytorch.candidates(not options.no_compile)
+        modes = options.compile or COMPILE_MODES[: 4 if self.on_gpu else 2]
+        self.plain, self.tunings = pytorch.Tuning(), pytorch.candidates(modes)
+        self.tried: dict[tuple[str, Entry], float] = {}
         self.figures: dict[str, float] = {}
         self.spreads: dict[str, list[float]] = {}
         self.contenders: dict[str, dict[str, Any]] = {}
@@ -71,33 +75,48 @@ class Benchmark:
         ratios = [a / b for a, b in zip(ours.rates, theirs.rates, strict=True)]
         self.figures[name], self.spreads[name] = median(ratios), [min(ratios), max(ratios)]
 
-    def model(self, task: str, frames: int, name: str) -> None:
-        """Against plain PyTorch, and against the fastest of the tunings."""
-        backbone, rates = self.options.backbone, {}
-        for tuning in self.tunings:
-            setup = partial(job, "pytorch", task, backbone, frames, tuning)
-            try:
-                with Contender(f"{name}, trying {tuning}", setup) as contender:
-                    rates[tuning] = max(contender.take_turn(), contender.take_turn())
-                print(f"  {rates[tuning]:.1f} frames/s", file=sys.stderr)
-            except EOFError:
-                sys.exit(f"PyTorch failed with {tuning}. Without a compiler, use --no-compile.")
-        fastest = max(rates, key=lambda tuning: rates[tuning])
-        setups = {f"{name}: ours": partial(job, "ours", task, backbone, frames)}
-        for tuning in (self.plain, fastest):
-            setups[f"{name}: {tuning}"] = partial(job, "pytorch", task, backbone, frames, tuning)
-        ours, plain, tuned = self.race(dict(setups))
+    def fastest(self, task: str, entries: Sequence[Entry]) -> Entry:
+        """Tries each in a process of its own."""
+
+        def rate(entry: Entry) -> float:
+            if (task, entry) not in self.tried:
+                name, setup = self.pytorch(task, entry)
+                try:
+                    with Contender(f"{name}, to try it", setup) as contender:
+                        self.tried[task, entry] = max(contender.take_turn() for _ in range(2))
+                except EOFError:
+                    sys.exit(f"{name} failed. Without a compiler, use --compile off.")
+                print(f"  {self.tried[task, entry]:.1f} frames/s", file=sys.stderr)
+            return self.tried[task, entry]
+
+        return max(entries, key=rate) if len(entries) > 1 else entries[0]
+
+    def pytorch(self, task: str, entry: Entry) -> tuple[str, Callable[[], Job]]:
+        frames, tuning = entry
+        name = f"{task}: {tuning}, {frames} frames"
+        return name, partial(job, "pytorch", task, self.options.backbone, frames, tuning)
+
+    def model(self, task: str, name: str, sizes: Sequence[int]) -> None:
+        """Against plain PyTorch and the fastest tuning, each at the best of these batch sizes."""
+        _, best = self.fastest(task, [(sizes[0], tuning) for tuning in self.tunings])
+        setups: dict[str, Callable[[], Job]] = {
+            f"{name}: ours": partial(job, "ours", task, self.options.backbone, sizes[0])
+        }
+        for tuning in (self.plain, best):
+            setups.update([self.pytorch(task, self.fastest(task, [(n, tuning) for n in sizes]))])
+        ours, plain, tuned = self.race(setups)
         self.compare(f"{name}_vs_plain", ours, plain)
         self.compare(f"{name}_vs_tuned", ours, tuned)
         self.figures[f"{name}_memory_vs_plain"] = ours.peak_memory / plain.peak_memory
 
     def infer(self) -> None:
-        self.model("infer", self.frames, "infer")
+        sizes = [self.frames] if self.options.frames else INFERENCE_BATCHES[self.on_gpu]
+        self.model("infer", "infer", sizes)
 
     def train(self) -> None:
-        self.model("train", self.frames, "train")
-        if self.on_gpu:
-            self.model("train", 64, "train_64")
+        self.model("train", "train", [self.frames])
+        if self.on_gpu and not self.options.frames:
+            self.model("train", "train_64", [64])
 
     def loader(self) -> None:
         sides = {"loader: ours": "ours", "loader: plain": "pytorch"}
@@ -168,10 +187,10 @@ def main() -> None:
     parser.add_argument("--json", action="store_true")
     parser.add_argument("--only", nargs="*", choices=PARTS, default=PARTS, help="the parts to run")
     parser.add_argument("--backbone", choices=("inception", "dinov2_small"), default="inception")
-    parser.add_argument("--frames", type=int, help="in a batch: 32 on a CPU, 256 on a GPU")
+    parser.add_argument("--frames", type=int, help="the one batch size to time")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument(
-        "--no-compile", action="store_true", help="leave torch.compile out of tuned"
+        "--compile", nargs="+", choices=COMPILE_MODES, help="the modes of torch.compile to try"
     )
     parser.add_argument("--video", type=Path, help="also time `twoaspect predict` on this file")
     parser.add_argument("--detector", type=Path, help="a local YuNet file, for --video")

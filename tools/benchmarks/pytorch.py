@@ -1,5 +1,6 @@
 """PyTorch's side of each race. Its frames are on the device already, at 224 px and augmented."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import cycle, islice
 from pathlib import Path
@@ -30,16 +31,13 @@ class Tuning:
         return ", ".join(filter(None, parts)) if self.tuned else "plain"
 
 
-def candidates(compiled: bool) -> list[Tuning]:
-    """Emulated bf16 is many times slower than float32, so it is tried only where it is native."""
+def candidates(modes: Sequence[str]) -> list[Tuning]:
+    """Emulated bf16 is many times slower than float32, which on a GPU cannot match native bf16."""
     if DEVICE == "cuda":
-        native, modes = torch.cuda.is_bf16_supported(False), ["", "default", "max-autotune"]
+        precisions = [torch.cuda.is_bf16_supported(False)]
     else:
-        native, modes = torch.ops.mkldnn._is_mkldnn_bf16_supported(), ["", "default"]
-    precisions = [False, True] if native else [False]
-    return [
-        Tuning(True, bf16, mode) for bf16 in precisions for mode in (modes if compiled else [""])
-    ]
+        precisions = [False, True] if torch.ops.mkldnn._is_mkldnn_bf16_supported() else [False]
+    return [Tuning(True, bf16, mode.replace("off", "")) for bf16 in precisions for mode in modes]
 
 
 def _set_up(backbone: str, frames: int, tuning: Tuning) -> tuple[Any, Any, Any]:
