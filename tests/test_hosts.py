@@ -11,7 +11,7 @@ from types import SimpleNamespace
 
 import jax
 import pytest
-from support import tiny_flags
+from support import HEADLESS, tiny_flags
 
 from twoaspect_jax import devices
 from twoaspect_jax.errors import UserError
@@ -93,13 +93,13 @@ def test_two_hosts_resume_one_hosts_run_and_match_it(workdir, disks, launch, tmp
 
 @pytest.mark.slow
 def test_sigterm_on_one_host_saves_and_stops_all_and_another_leader_is_refused(disks, launch):
-    hosts = launch(disks, train__epochs=1000)
+    hosts = launch(disks, **HEADLESS, train__epochs=1000)
     assert any("Compiled the train step" in line for line in hosts[0].stdout)
     hosts[1].terminate()
     finish(hosts, 130)
     (*_, step) = saved_steps(disks[0] / "run")
 
-    for printed in finish(launch(disks[::-1], train__epochs=1000), 1):
+    for printed in finish(launch(disks[::-1], **HEADLESS, train__epochs=1000), 1):
         assert f"has run up to step {step}, but host 0" in printed
 
 

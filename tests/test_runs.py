@@ -232,7 +232,13 @@ def test_only_the_demo_draws_its_data_and_mtl_is_the_paper():
 @pytest.mark.slow
 def test_the_experiment_tool_writes_its_tables_and_resumes(data, tmp_path):
     skips = [f"--skip={text}" for text in ("VGG", "SMM", "Single", "BTS")]
-    arguments = ["paper", "--seeds=2", f"--out={tmp_path}", *skips, *tiny_flags(data)[1:]]
+    arguments = [
+        "paper",
+        "--seeds=2",
+        f"--out={tmp_path}",
+        *skips,
+        *tiny_flags(data, **HEADLESS)[1:],
+    ]
     experiments.main(arguments)
     saved = {path: path.stat().st_mtime_ns for path in tmp_path.glob("*/*/checkpoints/*")}
     experiments.main(arguments)

@@ -21,7 +21,7 @@ HERE = Path(__file__).resolve().parent
 TINY = (
     "--config.data.drawn_people=3 --config.data.keep_partial_labels --config.train.epochs=2 "
     "--config.train.batch_size=16 --config.model.backbone=tiny --config.model.image_size=32 "
-    "--config.model.regions=2"
+    "--config.model.interaction=none"
 )
 DATA = HERE.parents[1] / "tests" / "formats" / "1" / "data"
 
