@@ -5,7 +5,6 @@ weighted mean, so smoothing their logits is the same function, with one row of l
 """
 
 from collections.abc import Callable
-from typing import TypeVar
 
 import jax.numpy as jnp
 import numpy as np
@@ -14,8 +13,6 @@ from jax import Array, lax
 
 from twoaspect_jax.labels import LabelSet
 from twoaspect_jax.model.interaction import feature_counts
-
-Column = TypeVar("Column", Array, np.ndarray)
 
 INITIAL_MU = 5.0
 # Frames over which the past fades to 1/e at the start of training. Labels move at such speeds.
@@ -82,7 +79,7 @@ def scan(state: Array, fresh: Array, keep: Array) -> Array:
     return lax.scan(step, state, (fresh, keep), unroll=8)[1]
 
 
-def smooth_clips(
+def smooth_clips[Column: (Array, np.ndarray)](
     one_way: Callable[..., Column], logits: Column, gaps: Column, starts: Column, two_way: bool
 ) -> Column:
     """A forward pass over clips that lie end to end, or its mean with a backward one."""

@@ -48,7 +48,7 @@ def load_batches(
     steps: range,
     sharding: Sharding,
     stored: "StoredFeatures | None" = None,
-) -> Generator[Batch, None, None]:
+) -> Generator[Batch]:
     """Each host reads only its shard of the frames."""
     local = hosts.local_indices(sampler.batch_size)
 

@@ -4,7 +4,6 @@ import pickle
 import socket
 from collections import Counter
 from collections.abc import Callable
-from typing import TypeVar
 
 import jax
 import numpy as np
@@ -12,8 +11,6 @@ from jax._src.distributed import global_state
 from jax.experimental import multihost_utils
 
 from twoaspect_jax.errors import UserError
-
-Result = TypeVar("Result")
 
 
 def is_leader() -> bool:
@@ -67,7 +64,7 @@ def on_any_host(*flags: bool) -> list[bool]:
     return multihost_utils.process_allgather(np.array(flags)).any(axis=0).tolist()
 
 
-def from_leader(work: Callable[[], Result]) -> Result:
+def from_leader[Result](work: Callable[[], Result]) -> Result:
     """Runs on the leader; every host gets its result, or its error."""
     if jax.process_count() == 1:
         return work()
@@ -80,7 +77,7 @@ def from_leader(work: Callable[[], Result]) -> Result:
     return result
 
 
-def together(work: Callable[[], Result]) -> Result:
+def together[Result](work: Callable[[], Result]) -> Result:
     """Runs on every host, and one host's error stops all: it must not leave the others waiting."""
     if jax.process_count() == 1:
         return work()
@@ -92,7 +89,7 @@ def together(work: Callable[[], Result]) -> Result:
     return result
 
 
-def gather(value: Result) -> dict[str, Result]:
+def gather[Result](value: Result) -> dict[str, Result]:
     """A small value from each host, by the host's name. The leader's comes first."""
     if jax.process_count() == 1:
         return {name(): value}
@@ -102,7 +99,7 @@ def gather(value: Result) -> dict[str, Result]:
     return {host: found for _, host, found in sorted(pickle.loads(row.tobytes()) for row in rows)}
 
 
-def _attempt(work: Callable[[], Result]) -> Result | UserError:
+def _attempt[Result](work: Callable[[], Result]) -> Result | UserError:
     try:
         return work()
     except (UserError, OSError) as error:

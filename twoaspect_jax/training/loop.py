@@ -179,7 +179,7 @@ class Run:
         self.metrics = held.enter_context(closing(MetricsLog(self.folder, self.steps)))
         self.saver = held.enter_context(closing(Saver(self.folder, self.steps, max_saves)))
 
-    def _take_steps(self, progress: Progress) -> Generator[int, None, None]:
+    def _take_steps(self, progress: Progress) -> Generator[int]:
         """Yields each step's number once it is queued on the devices."""
         train = self.config.train
         key = self._to_devices(jax.random.PRNGKey(self.config.seed))
