@@ -43,6 +43,11 @@ def test_a_models_files_come_from_one_commit(server, name, revision):
     ]
 
 
+def test_a_timeout_of_decades_works(server, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", 1_500_000_000)
+    assert load_model("someone/affect").whole
+
+
 def test_default_weights_are_pinned_and_no_local_folder_hides_them(server, tmp_path):
     repository = "timm/inception_v3.tv_in1k"
     (tmp_path / repository).mkdir(parents=True)

@@ -23,6 +23,7 @@ USUAL_FOLDERS = (
     *("runs", "workdirs", "checkpoints", "experiments", "logs", "out", "outputs", "results"),
     *("models", "weights", "exports", "data", "videos", "photos", "images", "tmp"),
 )
+LONGEST_WAIT_SECONDS = 24 * 3600
 LOG_IN = "log in with `hf auth login`, or set HF_TOKEN"
 
 
@@ -100,7 +101,10 @@ def download(
 
 def _fetch(repository: str, filename: str, revision: str, hint: str, again: bool) -> Path:
     import huggingface_hub
+    from huggingface_hub import constants
 
+    # Users of mirrors may set it to decades, which overflows in the client's HTTP library.
+    constants.HF_HUB_ETAG_TIMEOUT = min(constants.HF_HUB_ETAG_TIMEOUT, LONGEST_WAIT_SECONDS)
     try:
         return Path(
             huggingface_hub.hf_hub_download(
