@@ -57,7 +57,9 @@ def full_score(
     resampled = _headline(np.where(occurs, drawn, pooled), labels, label_set)
     complete = ~np.isnan(labels).any(axis=1)
     expression = label_set.label_slices["expression"]
-    wrong = np.sign(np.abs(labels[:, expression] - predictions[:, expression]))  # NaN if unknown
+    # Annotated, or mypy spends minutes on NumPy's nested overloads.
+    difference: np.ndarray = labels[:, expression] - predictions[:, expression]
+    wrong = np.sign(np.abs(difference))  # NaN if unknown
     return {
         **{name: _plain(value) for name, value in _headline(pooled, labels, label_set).items()},
         "accuracy_expression": _plain(_known_mean(1 - wrong.ravel())),

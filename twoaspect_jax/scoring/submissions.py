@@ -96,7 +96,8 @@ def nearest_with_image(rows: Rows, has_image: np.ndarray) -> np.ndarray:
             )
             continue
         present = present[np.argsort(rows.frames[present], kind="stable")]
-        midpoints = (rows.frames[present[:-1]] + rows.frames[present[1:]]) / 2
+        frames: np.ndarray = rows.frames[present]
+        midpoints = (frames[:-1] + frames[1:]) / 2
         nearest[absent] = present[np.searchsorted(midpoints, rows.frames[absent])]
     if problems:
         raise UserError(abridge(problems))
