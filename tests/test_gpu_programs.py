@@ -57,6 +57,7 @@ def test_a_small_model_compiles_for_two_gpus(tmp_path, gpu, half):
     assert in_training > 0 and in_inference == 0 and printed.count("; fits in") == 2
     for name, frames in (("train", 8), ("infer", 16)):  # each device's half
         program = (tmp_path / f"{name}.hlo").read_text()
-        assert re.search(rf"= \({half}\[{frames},.*__cudnn\$conv", program)
+        convolution = r"( convolution\(|__cudnn\$conv)"  # in a fusion, or before JAX 0.12.2 a call
+        assert re.search(rf"= \(?{half}\[{frames},.*{convolution}", program)
         in_float32 = list(products_of_float32(program))
         assert in_float32 and all("highest" in line.lower() for line in in_float32)
