@@ -1,17 +1,27 @@
 import re
 import subprocess
 import sys
+from types import SimpleNamespace
 
+import jax
+import jax.numpy as jnp
 import pytest
+from flax import nnx
 from gpu import traffic
 from support import TESTS, optional, tiny_flags
+
+from twoaspect_jax.model import kernels
+from twoaspect_jax.model.layers import attention
+from twoaspect_jax.model.precision import set_dtype
 
 PROGRAM = """
 %fused (a: f32[100,8], b: bf16[10]) -> f32[10] {
   %a = f32[100,8]{1,0} parameter(0)
   %b = bf16[10]{0} parameter(1)
   %row = f32[2,8]{1,0} slice(%a), slice={[0:2], [0:8]}
-  ROOT %sum = f32[10]{0} add(%row, %b)
+  %wide = f32[10]{0} convert(%b)
+  %half = f32[5]{0} slice(%wide), slice={[0:5]}
+  ROOT %sum = f32[10]{0} add(%row, %half)
 }
 
 ENTRY %main (x: f32[100,8], y: bf16[10]) -> f32[10] {
@@ -26,7 +36,7 @@ ENTRY %main (x: f32[100,8], y: bf16[10]) -> f32[10] {
 
 def test_the_counter_reads_slices_and_repeated_operands_once():
     found = [(k.kind, k.bytes_moved, k.is_collective) for k in traffic.kernels(PROGRAM)]
-    assert found == [("loop_fusion", 40 + 64 + 20, False), ("all-reduce-start", 44 + 40, True)]
+    assert found == [("loop_fusion", 40 + 64 + 10, False), ("all-reduce-start", 44 + 40, True)]
 
 
 def products_of_float32(program):
@@ -61,3 +71,20 @@ def test_a_small_model_compiles_for_two_gpus(tmp_path, gpu, half):
         assert re.search(rf"= \(?{half}\[{frames},.*{convolution}", program)
         in_float32 = list(products_of_float32(program))
         assert in_float32 and all("highest" in line.lower() for line in in_float32)
+
+
+def test_attention_and_its_gradient_go_to_cudnn_where_the_gpu_has_it():
+    optional("jax_plugins")
+    layer = nnx.eval_shape(lambda: attention(2, 16, rngs=nnx.Rngs(0)))
+    set_dtype(layer, jnp.bfloat16)
+    tokens = jax.ShapeDtypeStruct((2, 5, 16), jnp.bfloat16)  # odd, as with a class token
+
+    def traced(capability):
+        def loss(layer, x):
+            kernels.install(layer, SimpleNamespace(platform="gpu", compute_capability=capability))
+            return layer(x).sum()
+
+        return str(jax.make_jaxpr(jax.grad(loss))(layer, tokens))
+
+    assert "dot_product_attention_bwd" in traced("8.0")
+    assert "dot_product_attention_" not in traced("7.5")

@@ -1,6 +1,7 @@
 """Each kernel's value and gradients against those of the stock layer that it stands behind."""
 
 from functools import partial
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +11,9 @@ from flax import nnx
 
 from twoaspect_jax.model import kernels
 from twoaspect_jax.model.folding import fold_batch_norm
+from twoaspect_jax.model.kernels.transformer import attend_in_pairs
 from twoaspect_jax.model.layers import ConvBlock, batch_norm, open_branches
+from twoaspect_jax.model.precision import set_dtype
 
 pytestmark = pytest.mark.usefixtures("full_float32")
 rng = np.random.default_rng(0)
@@ -29,12 +32,12 @@ def call(layer, x):
     return layer(x)
 
 
-def call_installed(layer, x):
-    kernels.install(layer)
+def call_installed(layer, x, platform="cpu"):
+    kernels.install(layer, SimpleNamespace(platform=platform))
     return layer(x)
 
 
-def assert_same_value_and_gradients(ours, stock, *arguments):
+def assert_same_value_and_gradients(ours, stock, *arguments, tolerance=5e-5):
     cotangent = normal(*jax.eval_shape(stock, *arguments).shape)
 
     def both(function, *arguments):
@@ -43,7 +46,7 @@ def assert_same_value_and_gradients(ours, stock, *arguments):
 
     results = (jax.jit(partial(both, function))(*arguments) for function in (ours, stock))
     for found, wanted in zip(*results, strict=True):
-        np.testing.assert_allclose(found, wanted, rtol=0, atol=5e-5 * np.abs(wanted).max())
+        np.testing.assert_allclose(found, wanted, rtol=0, atol=tolerance * np.abs(wanted).max())
 
 
 @pytest.mark.parametrize(
@@ -63,8 +66,9 @@ def assert_same_value_and_gradients(ours, stock, *arguments):
     ],
 )
 def test_convolution(size, options):
-    layer = random_layer(nnx.Conv, 4, 6, size, **options)
-    assert_same_value_and_gradients(call_installed, call, layer, normal(3, 13, 14, 4))
+    layer, x = random_layer(nnx.Conv, 4, 6, size, **options), normal(3, 13, 14, 4)
+    for platform in ("cpu", "gpu"):
+        assert_same_value_and_gradients(partial(call_installed, platform=platform), call, layer, x)
 
 
 @pytest.mark.parametrize(
@@ -85,11 +89,18 @@ def test_attention():
             return layer(x, mask=mask)
 
         def ours(layer, x, stock=stock):
-            kernels.install(layer)
+            kernels.install(layer, jax.devices()[0])
             assert layer.attention_fn is not nnx.dot_product_attention
             return stock(layer, x)
 
         assert_same_value_and_gradients(ours, stock, layer, 3 * normal(3, 5, 8))
+
+
+@pytest.mark.parametrize(("queries", "keys"), [(5, 5), (4, 5), (5, 4)])
+def test_a_token_added_for_cudnn_changes_nothing(queries, keys):
+    ours = partial(attend_in_pairs, implementation="xla")
+    arrays = [normal(3, tokens, 2, 8) for tokens in (queries, keys, keys)]
+    assert_same_value_and_gradients(ours, nnx.dot_product_attention, *arrays)
 
 
 @pytest.mark.parametrize("activation", [nnx.relu, nnx.silu, nnx.identity])
@@ -100,6 +111,15 @@ def test_batch_norm_and_its_activation(activation):
     layer, x = random_layer(batch_norm, 7), 2 + normal(4, 5, 6, 7)
     ours = partial(kernels.batch_norm_activate, activation=activation)
     assert_same_value_and_gradients(ours, stock, layer, x)
+
+
+def test_pooling_before_a_batch_norm_whose_scales_have_either_sign():
+    def stock(layer, x):
+        return nnx.max_pool(nnx.relu(layer(x)), (3, 3), (2, 2))
+
+    layer, x = random_layer(batch_norm, 7), 2 + normal(4, 9, 12, 7)
+    layer.scale = nnx.Param(np.linspace(-1, 2, 7, dtype=np.float32) + 0.1)
+    assert_same_value_and_gradients(kernels.batch_norm_max_pool, stock, layer, x)
 
 
 def test_branches_opened_together():
@@ -122,6 +142,35 @@ def test_max_pool(size, ties):
     assert_same_value_and_gradients(
         lambda x: kernels.max_pool(x, size), stock, x.round() if ties else x
     )
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+@pytest.mark.parametrize("form", ["plain", "silu", "depthwise", "pooled", "max", "average"])
+def test_own_gradients_in_half_precision(form, dtype):
+    """Against automatic differentiation in float32, where nothing before a kink is rounded."""
+    options = {"silu": {"activation": nnx.silu}, "depthwise": {"groups": 4}}.get(form, {})
+    block = random_layer(ConvBlock, 4, 4, (3, 3), **options)
+    block.conv.kernel = nnx.Param(rng.integers(-1, 2, block.conv.kernel.shape).astype(np.float32))
+    x = rng.integers(-3, 4, (4, 9, 10, 4)).astype(np.float32)
+    max_pool = partial(nnx.max_pool, window_shape=(3, 3), strides=(2, 2))
+    average_pool = partial(nnx.avg_pool, window_shape=(3, 3), padding="SAME")
+    pools = {
+        "max": (kernels.max_pool, max_pool),
+        "average": (kernels.average_pool, average_pool),
+        "pooled": (nnx.identity, max_pool),
+    }
+    our_pool, stock_pool = pools.get(form, (nnx.identity, nnx.identity))
+
+    def ours(block, x):
+        set_dtype(block, dtype)
+        kernels.install(block, jax.devices()[0])
+        return our_pool(block(x.astype(dtype), pooled=form == "pooled")).astype(jnp.float32)
+
+    def stock(block, x):
+        return stock_pool(block.activation(block.bn(block.conv(x))))
+
+    tolerance = 4 * float(jnp.finfo(dtype).eps)
+    assert_same_value_and_gradients(ours, stock, block, x, tolerance=tolerance)
 
 
 def test_gelu():

@@ -38,7 +38,7 @@ def run_head(saved):
         return stages, model.smooth(stages["logits"], *ONE_VIDEO)
 
     return jax.jit(head)(
-        for_inference(saved.spec, saved.weights, np.float32, jax.default_backend()),
+        for_inference(saved.spec, saved.weights, np.float32, jax.devices()[0]),
         recipe.feature_maps(),
     )
 

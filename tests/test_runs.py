@@ -168,7 +168,7 @@ def test_running_out_of_memory_names_the_setting(data, tmp_path, monkeypatch):
         )
 
     with monkeypatch.context() as patch, pytest.raises(UserError, match=r"lower train\.batch_size"):
-        patch.setattr(loop, "check_host_memory", exhausted)
+        patch.setattr(loop, "compile_step", exhausted)
         train_and_evaluate(tiny_config(data, seed=7), tmp_path)
     train_and_evaluate(tiny_config(data), tmp_path)  # nothing was kept, so the settings may change
 

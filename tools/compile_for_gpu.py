@@ -5,13 +5,17 @@ The figures are counts, not timings. docs/performance.md has the method.
 
 import argparse
 import os
+import tempfile
 from collections import Counter
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
 
 import jax
 from gpu import traffic
 from gpu.programs import lower_inference, lower_train_step
 from gpu.targets import GPU, GPUS, absent_devices
-from jax.stages import Compiled
+from jax.stages import Lowered
 
 from twoaspect_jax.commands.options import local_path, positive
 from twoaspect_jax.commands.setting_flags import parse_with_config
@@ -24,6 +28,7 @@ from twoaspect_jax.labels import CHALLENGE
 from twoaspect_jax.settings import check_settings
 from twoaspect_jax.training.start import choose_spec, load_pretrained
 
+LAST_PASS = "sanitize-constant-names"
 USABLE_SHARE = 0.75  # of a GPU's memory: what JAX takes by default
 
 
@@ -41,19 +46,41 @@ def make_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def describe(compiled: Compiled, gpu: GPU, top: int) -> list[str]:
-    """For one of the devices."""
-    kernels, memory = traffic.kernels(compiled.as_text() or ""), compiled.memory_analysis()
-    assert memory is not None
+def optimise(lowered: Lowered) -> tuple[str, Any]:
+    """The program's text, and its memory unless it has fused attention.
+
+    cuDNN builds that kernel only with a driver. XLA asks for it after all its passes, and before it
+    plans memory.
+    """
+    if "__cudnn$fmha" not in (text := lowered.as_text()) and "CustomSPMDPartitioning" not in text:
+        compiled = lowered.compile()
+        return compiled.as_text() or "", compiled.memory_analysis()
+    with tempfile.TemporaryDirectory() as folder:
+        with suppress(jax.errors.JaxRuntimeError):
+            lowered.compile({"xla_dump_to": folder, "xla_dump_hlo_pass_re": LAST_PASS})
+        return max(Path(folder).glob(f"*.after_{LAST_PASS}.*")).read_text(), None
+
+
+def describe_memory(memory: Any, gpu: GPU) -> str:
+    if memory is None:
+        return "unknown: fused attention is not planned without a driver"
     scratch = memory.temp_size_in_bytes
     results = memory.output_size_in_bytes - memory.alias_size_in_bytes  # a step reuses its state's
     total, usable = memory.argument_size_in_bytes + scratch + results, USABLE_SHARE * gpu.memory
     verdict = "fits" if total <= usable else "DOES NOT FIT"
+    return (
+        f"{total / 1e9:.1f} GB, of which {scratch / 1e9:.1f} GB is scratch; "
+        f"{verdict} in the {usable / 1e9:.1f} GB that JAX takes"
+    )
+
+
+def describe(program: str, memory: Any, gpu: GPU, top: int) -> list[str]:
+    """For one of the devices."""
+    kernels = traffic.kernels(program)
     lines = [
         f"kernels      {len(kernels):,}",
         f"bytes moved  {sum(kernel.bytes_moved for kernel in kernels) / 1e9:.1f} GB",
-        f"memory       {total / 1e9:.1f} GB, of which {scratch / 1e9:.1f} GB is scratch; "
-        f"{verdict} in the {usable / 1e9:.1f} GB that JAX takes",
+        f"memory       {describe_memory(memory, gpu)}",
         f"collectives  {sum(kernel.is_collective for kernel in kernels)}",
     ]
     counts, moved = Counter(kernel.kind for kernel in kernels), Counter[str]()
@@ -85,10 +112,10 @@ def main(argv: list[str] | None = None) -> None:
             "infer": (lower_inference, choose_batch_size(config.eval.batch_size, devices)),
         }
         for name, (lower, frames) in programs.items():
-            compiled, path = lower(spec, config, devices).compile(), arguments.out / f"{name}.hlo"
-            write_text(path, compiled.as_text() or "")
+            program, memory = optimise(lower(spec, config, devices))
+            write_text(path := arguments.out / f"{name}.hlo", program)
             print(f"{path}: {frames} frames in {dtype} on {len(devices)} x {gpu.name}; for each:")
-            for line in describe(compiled, gpu, arguments.top):
+            for line in describe(program, memory, gpu, arguments.top):
                 print(f"  {line}", flush=True)
 
 

@@ -1,6 +1,8 @@
 """What the devices at hand are good at, and how work is spread over them."""
 
+import ctypes
 import os
+import platform
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -12,6 +14,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from twoaspect_jax.errors import UserError
 from twoaspect_jax.files import cache_folder
+from twoaspect_jax.hardware import AMPERE, VOLTA, nvidia_generation
 from twoaspect_jax.model.spec import PRECISIONS
 
 
@@ -23,11 +26,14 @@ def choose_precision(setting: str, device: Any) -> np.dtype:
         return jnp.dtype(setting)
     if device.platform == "cpu":
         return jnp.dtype("float32")  # XLA's CPU convolutions gain nothing from bf16
-    # NVIDIA's tensor cores came in generation 7 (V100, T4) and learnt bf16 in 8.
-    generation = str(getattr(device, "compute_capability", "")).split(".")[0]
-    if generation.isdigit() and int(generation) < 8:
-        return jnp.dtype("float16" if generation == "7" else "float32")
+    if 0 < (generation := nvidia_generation(device)) < AMPERE:
+        return jnp.dtype("float16" if generation == VOLTA else "float32")
     return jnp.dtype("bfloat16")
+
+
+def compiler_options(device: Any) -> dict[str, Any]:
+    """By default XLA may skip a rounding to half precision, and then stores float32 maps."""
+    return {"xla_allow_excess_precision": False} if device.platform == "gpu" else {}
 
 
 def shardings(devices: Sequence[Any]) -> tuple[NamedSharding, NamedSharding]:
@@ -48,6 +54,12 @@ def use_compilation_cache() -> None:
     if not jax.config.jax_compilation_cache_dir:
         jax.config.update("jax_compilation_cache_dir", str(cache_folder("compiled")))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+
+
+def release_freed_memory() -> None:
+    """glibc keeps what the compiler has freed, which for the paper's train step is 1.5 GB."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def check_host_memory(compiled: Any) -> None:

@@ -1,6 +1,7 @@
 """The product's side of each race: the code that users run, with random weights."""
 
 import dataclasses
+from functools import cache
 from pathlib import Path
 
 import jax
@@ -20,7 +21,7 @@ from twoaspect_jax.labels import CHALLENGE
 from twoaspect_jax.training.batches import Batch, load_batches
 from twoaspect_jax.training.start import initial_model
 from twoaspect_jax.training.state import TrainState
-from twoaspect_jax.training.step import TrainStep
+from twoaspect_jax.training.step import TrainStep, compile_step
 from twoaspect_jax.weights.saved import SavedModel
 
 
@@ -45,6 +46,7 @@ def paper_model(backbone: str) -> SavedModel:
 def train(backbone: str, frames: int) -> Job:
     """From 112 px bytes on the device: augmentation, forward, backward and Adam."""
     config, devices = paper_config(backbone), jax.devices()[:1]
+    config.train.batch_size = frames
     model, (replicated, sharded) = initial_model(config), shardings(devices)
     step = TrainStep(model.spec, config, {}, 100_000, devices)
     state = TrainState.create(model.spec, model.weights, config, step.optimizer)
@@ -53,10 +55,11 @@ def train(backbone: str, frames: int) -> Job:
     starts = np.arange(frames) % config.data.clip_length == 0
     timeline = np.ones(frames, np.float32), starts, starts
     batch = jax.device_put(Batch(random_faces(frames), labels, *timeline), sharded)
+    compiled = cache(lambda: compile_step(step.lower(state)))  # the first call's time shows this
 
     def run() -> None:
         nonlocal state
-        state, _ = step.jitted(state, batch, key)
+        state, _ = compiled()(state, batch, key)
 
     return Job(run, frames, lambda: jax.block_until_ready(state), peak_memory)
 

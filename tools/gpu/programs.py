@@ -29,7 +29,7 @@ def lower_train_step(spec: ModelSpec, config: ConfigDict, devices: Sequence[Any]
 def lower_inference(spec: ModelSpec, config: ConfigDict, devices: Sequence[Any]) -> Lowered:
     replicated, sharded = shardings(devices)
     dtype = choose_precision(config.train.precision, devices[0])
-    fold = partial(for_inference, spec, dtype=dtype, platform=devices[0].platform)
+    fold = partial(for_inference, spec, dtype=dtype, device=devices[0])
     leaves, structure = jax.tree.flatten(jax.eval_shape(fold, weights_of(abstract_model(spec))))
     batch = Batch.abstract(choose_batch_size(config.eval.batch_size, devices), spec.label_set)
     leaves, faces = shapes_of(leaves, replicated), shapes_of(batch.faces, sharded)

@@ -6,6 +6,7 @@ fusion only slices counts as those slices. Caches, loop bodies and repeated read
 
 import math
 import re
+from collections.abc import Iterator
 from typing import NamedTuple
 
 ARRAY = re.compile(r"\b(?:pred|(?:bf|[fsu])(\d+)\w*)\[([\d,]*)\]")
@@ -76,10 +77,19 @@ def size(shape: str) -> int:
 
 def _sliced_reads(body: list[Instruction]) -> dict[int, int]:
     """Bytes read of each parameter whose only users are slices, by the parameter's number."""
+
+    def readers(name: str) -> Iterator[Instruction]:
+        """XLA moves a change of type before a slice, but converts only what the slice takes."""
+        for user in body:
+            if name in NAME.findall(user.operands):
+                yield from readers(user.name) if user.operation == "convert" else [user]
+
     reads = {}
     for parameter in body:
         if parameter.operation == "parameter":
-            users = [user for user in body if parameter.name in NAME.findall(user.operands)]
+            users = list(readers(parameter.name))
             if users and all(user.operation == "slice" for user in users):
-                reads[int(parameter.operands)] = sum(size(user.shape) for user in users)
+                element = parameter.shape.partition("[")[0]
+                shapes = [re.sub(r"^\w+", element, user.shape) for user in users]
+                reads[int(parameter.operands)] = sum(map(size, shapes))
     return reads

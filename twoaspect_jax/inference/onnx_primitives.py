@@ -41,6 +41,8 @@ def as_primitives(step: Callable[..., Any], inputs: list[Any]) -> Callable[..., 
 
 def _apply(equation: Any, operands: list[Any]) -> list[Any]:
     primitive, params = equation.primitive, equation.params
+    if primitive.name == "optimization_barrier":  # a hint to XLA alone
+        return operands
     if primitive.name == "pad":  # with N open, jax2onnx converts jnp.pad but not the primitive
         (array, value), edges = operands, params["padding_config"]
         if all(low >= 0 and high >= 0 and not interior for low, high, interior in edges):

@@ -62,7 +62,7 @@ class Predictor:
         self._networks = []
         for model, dtype in zip(models, self.dtypes, strict=True):
             weights = jax.device_put(model.weights, replicated)
-            network = programs.for_inference(model.spec, weights, dtype, devices[0].platform)
+            network = programs.for_inference(model.spec, weights, dtype, devices[0])
             leaves, structure = jax.tree.flatten(network)
             self._networks.append((structure, leaves))
 

@@ -19,19 +19,16 @@ from twoaspect_jax.model.preprocessing import preprocess, to_unit_range
 from twoaspect_jax.model.spec import ModelSpec
 
 
-def for_inference(spec: ModelSpec, weights: Weights, dtype: Any, platform: str) -> TwoAspect:
-    # Winograd's tiles pay only on a CPU, and magnify rounding too much for half precision.
-    use_winograd = platform == "cpu" and dtype == jnp.float32
-    return _fold(weights, spec, find_backbone(spec.backbone), dtype, use_winograd)
+def for_inference(spec: ModelSpec, weights: Weights, dtype: Any, device: Any) -> TwoAspect:
+    return _fold(weights, spec, find_backbone(spec.backbone), dtype, device)
 
 
 @partial(jax.jit, static_argnums=(1, 2, 3, 4))
-def _fold(
-    weights: Weights, spec: ModelSpec, _: Backbone, dtype: Any, use_winograd: bool
-) -> TwoAspect:
+def _fold(weights: Weights, spec: ModelSpec, _: Backbone, dtype: Any, device: Any) -> TwoAspect:
     """The entry is part of the cache's key, since a name can be registered anew."""
-    model = assemble(spec, weights, dtype)
-    fold_batch_norm(model, use_winograd)
+    model = assemble(spec, weights, dtype, device=device)
+    # Winograd's tiles pay only on a CPU, and magnify rounding too much for half precision.
+    fold_batch_norm(model, use_winograd=device.platform == "cpu" and dtype == jnp.float32)
     return model
 
 

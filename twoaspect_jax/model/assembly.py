@@ -69,8 +69,12 @@ def assemble(
     weights: Mapping[str, Any],
     dtype: DTypeLike = jnp.float32,
     dropout_key: Array | None = None,
+    device: Any = None,
 ) -> TwoAspect:
-    """The model with these weights, in eval() mode. They may be tracers, as inside jax.jit."""
+    """The model with these weights, in eval() mode. They may be tracers, as inside jax.jit.
+
+    It has the kernels for `device`, or for the default one.
+    """
     graph, abstract = nnx.split(abstract_model(spec))
     saved, streams = nnx.filter_state(abstract, SAVED), nnx.filter_state(abstract, nnx.RngState)
     state = {path: weights[path_name(path)] for path, _ in nnx.to_flat_state(saved)}
@@ -82,6 +86,6 @@ def assemble(
             state[path] = jnp.zeros(part.shape, part.dtype)
     model = nnx.merge(graph, nnx.traversals.unflatten_mapping(state))
     model.set_precision(dtype)
-    kernels.install(model)
+    kernels.install(model, device or jax.local_devices()[0])
     model.eval()
     return model

@@ -18,7 +18,7 @@ class Shift(nnx.Module):
         self.shift = nnx.Param(shift)
 
     def __call__(self, x: Array) -> Array:
-        return x + self.shift[...].astype(x.dtype)
+        return x + self.shift[...]
 
 
 class WinogradConv(nnx.Module):
@@ -36,8 +36,8 @@ def fold_batch_norm(model: nnx.Module, use_winograd: bool) -> None:
     for block in blocks:
         conv, bn = block.conv, block.bn
         gain = bn.scale[...] * lax.rsqrt(bn.var[...] + bn.epsilon)
-        conv.kernel = nnx.Param(conv.kernel[...] * gain)
-        block.bn = Shift(bn.bias[...] - bn.mean[...] * gain)
+        conv.kernel = nnx.Param((conv.kernel[...] * gain).astype(conv.dtype or gain.dtype))
+        block.bn = Shift((bn.bias[...] - bn.mean[...] * gain).astype(conv.kernel.dtype))
         dense = conv.strides == 1 and conv.feature_group_count == 1
         if use_winograd and dense and conv.kernel_size != (1, 1):
             block.conv = WinogradConv(conv)

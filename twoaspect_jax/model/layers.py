@@ -104,7 +104,11 @@ class ConvBlock(nnx.Module):
         self.bn = batch_norm(out_features, epsilon, rngs=rngs)
         self.activation = activation
 
-    def __call__(self, x: Array) -> Array:
+    def __call__(self, x: Array, pooled: bool = False) -> Array:
+        """With `pooled`, a 3x3 max pool follows; the activation must then be ReLU."""
+        if pooled:
+            assert self.activation is nnx.relu
+            return kernels.batch_norm_max_pool(self.bn, self.conv(x))
         return self.activate(self.conv(x))
 
     def activate(self, x: Array) -> Array:

@@ -20,7 +20,7 @@ from twoaspect_jax.buckets import locate
 from twoaspect_jax.config import flatten
 from twoaspect_jax.data import splits
 from twoaspect_jax.data.clips import ClipSampler
-from twoaspect_jax.devices import check_host_memory, explain_out_of_memory, shardings
+from twoaspect_jax.devices import explain_out_of_memory, shardings
 from twoaspect_jax.errors import UserError
 from twoaspect_jax.files import PathLike, plain_path, write_text
 from twoaspect_jax.settings import check_settings
@@ -34,7 +34,7 @@ from twoaspect_jax.training.progress import PATIENCE, Progress
 from twoaspect_jax.training.saving import Saver, default_max_saves
 from twoaspect_jax.training.start import initial_model
 from twoaspect_jax.training.state import TrainState
-from twoaspect_jax.training.step import TrainStep
+from twoaspect_jax.training.step import TrainStep, compile_step
 from twoaspect_jax.training.validation import check_can_score, labels_learnt, validate
 from twoaspect_jax.weights.checkpoints import Checkpoint, latest_checkpoint
 from twoaspect_jax.weights.saved import SavedModel
@@ -183,8 +183,7 @@ class Run:
         """Yields each step's number once it is queued on the devices."""
         train = self.config.train
         key = self._to_devices(jax.random.PRNGKey(self.config.seed))
-        compiled = self.lowered.compile()
-        check_host_memory(compiled)
+        compiled = compile_step(self.lowered)
         progress.begin()
         batches = load_batches(
             self.training, self.sampler, self.steps, self.sharded, self.stored_training

@@ -9,9 +9,17 @@ import jax.numpy as jnp
 import optax
 from flax import nnx
 from jax import Array
+from jax.flatten_util import ravel_pytree
 from ml_collections import ConfigDict
 
-from twoaspect_jax.devices import choose_precision, shapes_of, shardings
+from twoaspect_jax.devices import (
+    check_host_memory,
+    choose_precision,
+    compiler_options,
+    release_freed_memory,
+    shapes_of,
+    shardings,
+)
 from twoaspect_jax.errors import UserError
 from twoaspect_jax.labels import TASKS
 from twoaspect_jax.model.assembly import Weights, assemble, weights_of
@@ -37,6 +45,13 @@ class Outcome(NamedTuple):
     loss_scale: Any  # the one that the step used; None unless in float16
 
 
+def compile_step(lowered: jax.stages.Lowered) -> jax.stages.Compiled:
+    compiled = lowered.compile()
+    release_freed_memory()
+    check_host_memory(compiled)
+    return compiled
+
+
 class TrainStep:
     """Joins a config's augmentation, loss and optimiser to the model.
 
@@ -54,6 +69,7 @@ class TrainStep:
         self.spec, self.class_weights = spec, class_weights
         self.config = config = copy.deepcopy(config)
         config.model.update(spec.settings())  # a config's functions see the sizes that are used
+        self._device = devices[0]
         self.dtype = choose_precision(config.train.precision, devices[0])
 
         self.augmentation = config.train.augmentation or paper_augmentation
@@ -68,6 +84,7 @@ class TrainStep:
             in_shardings=(replicated, sharded, replicated),
             out_shardings=replicated,
             donate_argnums=0,
+            compiler_options=compiler_options(devices[0]),
         )
 
     def lower(self, state: TrainState, maps: Any = None) -> jax.stages.Lowered:
@@ -88,8 +105,11 @@ class TrainStep:
             return loss * scale, (loss, terms, batch_stats)
 
         grads, (loss, terms, batch_stats) = jax.grad(scaled_loss, has_aux=True)(state.params)
-        grads = optax.tree.scale(1 / scale, grads)
-        finite = jnp.isfinite(loss + optax.tree.norm(grads) + optax.tree.norm(batch_stats))
+        # In one array: checking each alone would cost an accelerator hundreds of tiny kernels.
+        joined, split = ravel_pytree((optax.tree.scale(1 / scale, grads), batch_stats))
+        joined = jax.lax.optimization_barrier(joined)
+        finite = jnp.isfinite(loss + jnp.linalg.norm(joined))
+        grads, batch_stats = split(joined)
 
         changing = state.replace(frozen={})
         taken = self._update(changing, grads, loss, batch_stats)
@@ -109,7 +129,7 @@ class TrainStep:
         augment_key, dropout_key = jax.random.split(jax.random.fold_in(key, state.step))
         with products_in(jnp.float32):
             weights = lora.merge(params | state.batch_stats | state.frozen)
-        model = assemble(self.spec, weights, self.dtype, dropout_key)
+        model = assemble(self.spec, weights, self.dtype, dropout_key, self._device)
         lora.attach(model, params)
         model.train()
         if config.model.freeze_backbone:

@@ -91,9 +91,10 @@ class Inception(nnx.Module):
         self.Mixed_6e = InceptionC(192, rngs=rngs)
 
     def __call__(self, x: Array) -> Array:
-        x = self.Conv2d_2b_3x3(self.Conv2d_2a_3x3(self.Conv2d_1a_3x3(x)))  # 224 px to 109
-        x = self.Conv2d_4a_3x3(self.Conv2d_3b_1x1(max_pool(x)))  # 52
-        x = self.Mixed_5d(self.Mixed_5c(self.Mixed_5b(max_pool(x))))  # 25
+        x = self.Conv2d_2a_3x3(self.Conv2d_1a_3x3(x))  # 224 px to 109
+        x = self.Conv2d_3b_1x1(self.Conv2d_2b_3x3(x, pooled=True))  # 54
+        x = self.Conv2d_4a_3x3(x, pooled=True)  # 25
+        x = self.Mixed_5d(self.Mixed_5c(self.Mixed_5b(x)))
         x = self.Mixed_6a(x)  # 12
         return self.Mixed_6e(self.Mixed_6d(self.Mixed_6c(self.Mixed_6b(x))))
 

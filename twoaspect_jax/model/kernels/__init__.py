@@ -8,18 +8,21 @@ from typing import Any
 from flax import nnx
 from jax import lax
 
-from twoaspect_jax.model.kernels.batch_norm import batch_norm_activate
+from twoaspect_jax.hardware import AMPERE, nvidia_generation
+from twoaspect_jax.model.kernels.batch_norm import batch_norm_activate, batch_norm_max_pool
 from twoaspect_jax.model.kernels.convolution import (
-    conv_general_dilated,
+    accelerator_convolution,
     convolve_scaled,
     convolve_together,
+    cpu_convolution,
 )
 from twoaspect_jax.model.kernels.pooling import average_pool, max_pool
-from twoaspect_jax.model.kernels.transformer import dot_product_attention, gelu
+from twoaspect_jax.model.kernels.transformer import dot_product_attention, fused_attention, gelu
 
 __all__ = [
     "average_pool",
     "batch_norm_activate",
+    "batch_norm_max_pool",
     "convolve_scaled",
     "convolve_together",
     "gelu",
@@ -28,11 +31,13 @@ __all__ = [
 ]
 
 
-def install(model: nnx.Module) -> None:
-    """Puts kernels behind a model's stock layers, through the hooks that Flax gives those."""
+def install(model: nnx.Module, device: Any) -> None:
+    """Puts the device's kernels behind a model's stock layers, through their hooks."""
+    convolution = cpu_convolution if device.platform == "cpu" else accelerator_convolution
+    attention = fused_attention if nvidia_generation(device) >= AMPERE else dot_product_attention
     layer: Any
     for _, layer in nnx.iter_modules(model):
         if getattr(layer, "conv_general_dilated", None) is lax.conv_general_dilated:
-            layer.conv_general_dilated = conv_general_dilated
+            layer.conv_general_dilated = convolution
         if getattr(layer, "attention_fn", None) is nnx.dot_product_attention:
-            layer.attention_fn = dot_product_attention
+            layer.attention_fn = attention

@@ -10,27 +10,45 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array, lax
 
-from twoaspect_jax.model.kernels.depthwise import LAYOUT, Padding, Strides, convolve_depthwise
+from twoaspect_jax.model.kernels.depthwise import Padding, Strides, convolve_depthwise
 from twoaspect_jax.model.kernels.pooling import pad_by_one, windows
 
+LAYOUT = "NHWC", "HWIO", "NHWC"
 NO_PADDING = ((0, 0), (0, 0))
 
 
-def conv_general_dilated(x: Array, kernel: Array, strides: Any, padding: Any, **rest: Any) -> Array:
-    """What an nnx.Conv calls in place of lax's, which still does all but plain 2D convolutions."""
+def accelerator_convolution(
+    x: Array, kernel: Array, strides: Any, padding: Any, **rest: Any
+) -> Array:
+    """What an nnx.Conv calls in place of lax's, which still does all whose windows overlap."""
+    tiled = rest["feature_group_count"] == 1 and tuple(strides) == kernel.shape[:2]
+    if tiled and _is_plain(x, rest) and _edges(x, kernel, strides, padding) == NO_PADDING:
+        return convolve_patches(x, kernel)
+    return lax.conv_general_dilated(x, kernel, strides, padding, **rest)
+
+
+def cpu_convolution(x: Array, kernel: Array, strides: Any, padding: Any, **rest: Any) -> Array:
+    """The same, with faster gradients and depthwise convolutions than XLA has for a CPU."""
     groups = rest["feature_group_count"]
-    plain = x.ndim == 4 and (groups == 1 or groups == x.shape[-1] == kernel.shape[-1])
-    plain &= rest["lhs_dilation"] == rest["rhs_dilation"] == (1, 1)
-    if not plain or rest["precision"] or rest.get("preferred_element_type"):
-        return lax.conv_general_dilated(x, kernel, strides, padding, **rest)
+    if _is_plain(x, rest):
+        edges = _edges(x, kernel, strides, padding)
+        if 1 < groups == x.shape[-1] == kernel.shape[-1]:
+            return convolve_depthwise(x, kernel, tuple(strides), edges)
+        if groups == 1 and (edges != NO_PADDING or tuple(strides) != kernel.shape[:2]):
+            return _convolve(x, kernel, tuple(strides), edges)
+    return accelerator_convolution(x, kernel, strides, padding, **rest)
+
+
+def _is_plain(x: Array, options: dict[str, Any]) -> bool:
+    undilated = options["lhs_dilation"] == options["rhs_dilation"] == (1, 1)
+    own_precision = options["precision"] or options.get("preferred_element_type")
+    return x.ndim == 4 and undilated and not own_precision
+
+
+def _edges(x: Array, kernel: Array, strides: Strides, padding: Any) -> Padding:
     if isinstance(padding, str):
         padding = lax.padtype_to_pads(x.shape[1:3], kernel.shape[:2], strides, padding)
-    padding = tuple((int(before), int(after)) for before, after in padding)
-    if groups > 1:
-        return convolve_depthwise(x, kernel, tuple(strides), padding)
-    if padding == NO_PADDING and tuple(strides) == kernel.shape[:2]:
-        return convolve_patches(x, kernel)
-    return _convolve(x, kernel, tuple(strides), padding)
+    return tuple((int(before), int(after)) for before, after in padding)
 
 
 def plain_convolve(x: Array, kernel: Array, strides: Strides, padding: Padding) -> Array:
@@ -50,7 +68,9 @@ def convolve_patches(x: Array, kernel: Array) -> Array:
 
 def convolve_together(x: Array, layers: Sequence[nnx.Conv]) -> list[Array]:
     """[layer(x) for layer in layers], for 1x1 layers without a bias. It reads x once."""
-    merged = convolve_patches(x, jnp.concatenate([layer.kernel[...] for layer in layers], axis=-1))
+    kernel = jnp.concatenate([layer.kernel[...] for layer in layers], axis=-1)
+    # Without the barrier, a GPU rounds each layer's kernel and sums its gradient apart.
+    merged = convolve_patches(x, lax.optimization_barrier(kernel.astype(x.dtype)))
     ends = list(accumulate(layer.out_features for layer in layers))
     return jnp.split(merged, ends[:-1], axis=-1)
 
@@ -87,32 +107,27 @@ def _convolve_backward(
     strides: Strides, padding: Padding, saved: tuple[Array, Array], grad: Array
 ) -> tuple[Array, Array]:
     x, kernel = saved
-    convolve = partial(plain_convolve, strides=strides, padding=padding)
 
-    def by_convolution() -> Array:
-        return jax.linear_transpose(partial(convolve, x), kernel)(grad)[0]
+    # XLA's kernel for the weights' gradient runs at a fifth of a matrix product's speed.
+    # One frame's patches stay in the cache; a whole batch's would not.
+    def add_frame(total: Array, frame: tuple[Array, Array]) -> tuple[Array, None]:
+        pixels, pixel_grads = frame
+        padded = lax.pad(pixels, jnp.zeros((), x.dtype), [(*p, 0) for p in (*padding, (0, 0))])
+        taps = windows(padded[None], kernel.shape[:2], strides)
+        patches = jnp.concatenate(taps, axis=-1).reshape(-1, len(total))
+        return total + patches.T @ pixel_grads.reshape(len(patches), -1), None
 
-    def by_frames() -> Array:
-        # XLA's CPU kernel for this gradient runs at a fifth of a matrix product's speed.
-        # One frame's patches stay in the cache; a whole batch's would not.
-        def add_frame(total: Array, frame: tuple[Array, Array]) -> tuple[Array, None]:
-            pixels, pixel_grads = frame
-            padded = lax.pad(pixels, jnp.zeros((), x.dtype), [(*p, 0) for p in (*padding, (0, 0))])
-            taps = windows(padded[None], kernel.shape[:2], strides)
-            patches = jnp.concatenate(taps, axis=-1).reshape(-1, len(total))
-            return total + patches.T @ pixel_grads.reshape(len(patches), -1), None
-
-        zero = jnp.zeros((kernel[..., 0].size, kernel.shape[-1]), jnp.float32)
-        total, _ = lax.scan(add_frame, zero, (x, grad))
-        return total.reshape(kernel.shape).astype(kernel.dtype)
+    zero = jnp.zeros((kernel[..., 0].size, kernel.shape[-1]), jnp.float32)
+    total, _ = lax.scan(add_frame, zero, (x, grad))
 
     if strides == (1, 1):  # the input's gradient is a convolution too, with the kernel turned round
         sides = zip(kernel.shape, padding, strict=False)
         rest = tuple((size - 1 - before, size - 1 - after) for size, (before, after) in sides)
         x_grad = plain_convolve(grad, kernel[::-1, ::-1].swapaxes(2, 3), strides, rest)
     else:
-        (x_grad,) = jax.linear_transpose(partial(convolve, kernel=kernel), x)(grad)
-    return x_grad, lax.platform_dependent(cpu=by_frames, default=by_convolution)
+        convolve = partial(plain_convolve, kernel=kernel, strides=strides, padding=padding)
+        (x_grad,) = jax.linear_transpose(convolve, x)(grad)
+    return x_grad, total.reshape(kernel.shape).astype(kernel.dtype)
 
 
 _convolve.defvjp(_convolve_forward, _convolve_backward)

@@ -11,23 +11,6 @@ from twoaspect_jax.model.kernels.pooling import windows
 Strides = tuple[int, ...]
 Padding = tuple[tuple[int, int], ...]  # before and after, for rows and for columns
 
-LAYOUT = "NHWC", "HWIO", "NHWC"
-
-
-@partial(jax.jit, static_argnums=(2, 3))  # layers of one shape are traced once
-def convolve_depthwise(x: Array, kernel: Array, strides: Strides, padding: Padding) -> Array:
-    """By a [rows, columns, 1, channels] kernel."""
-
-    def stock(x: Array, kernel: Array) -> Array:
-        return lax.conv_general_dilated(
-            x, kernel, strides, padding, dimension_numbers=LAYOUT, feature_group_count=x.shape[-1]
-        )
-
-    def by_views(x: Array, kernel: Array) -> Array:
-        return _by_views(x, kernel, strides, padding)
-
-    return lax.platform_dependent(x, kernel, cpu=by_views, default=stock)
-
 
 def _pad(x: Array, padding: Padding, strides: Strides = (1, 1)) -> Array:
     """With `strides`, zeros also go between the pixels."""
@@ -42,7 +25,8 @@ def _weighted_views(padded: Array, kernel: Array, strides: Strides) -> Array:
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(2, 3))
-def _by_views(x: Array, kernel: Array, strides: Strides, padding: Padding) -> Array:
+def convolve_depthwise(x: Array, kernel: Array, strides: Strides, padding: Padding) -> Array:
+    """By a [rows, columns, 1, channels] kernel."""
     return _weighted_views(_pad(x, padding), kernel, strides)
 
 
@@ -52,6 +36,7 @@ def _forward(
     return _weighted_views(_pad(x, padding), kernel, strides), (x, kernel)
 
 
+@partial(jax.jit, static_argnums=(0, 1))  # layers of one shape are traced once
 def _backward(
     strides: Strides, padding: Padding, saved: tuple[Array, Array], grad: Array
 ) -> tuple[Array, Array]:
@@ -78,4 +63,4 @@ def _backward(
     return x_grad, total.reshape(kernel.shape).astype(kernel.dtype)
 
 
-_by_views.defvjp(_forward, _backward)
+convolve_depthwise.defvjp(_forward, _backward)

@@ -6,6 +6,7 @@ from itertools import product
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 
@@ -23,10 +24,15 @@ def pad_by_one(x: Array) -> Array:
     return jnp.pad(x, ((0, 0), (1, 1), (1, 1), (0, 0)))
 
 
+@jax.custom_vjp
 def average_pool(x: Array) -> Array:
     """The mean of each 3x3 window, padding counted."""
     views = windows(pad_by_one(x).astype(jnp.float32), (3, 3), (1, 1))
     return (reduce(jnp.add, views) / 9).astype(x.dtype)
+
+
+# It is its own transpose. JAX would add up nine padded copies of the gradient, in float32.
+average_pool.defvjp(lambda x: (average_pool(x), None), lambda _, grad: (average_pool(grad),))
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(1,))
@@ -35,30 +41,40 @@ def max_pool(x: Array, size: int = 3) -> Array:
     return reduce(jnp.maximum, windows(x, (size, size), (2, 2)))
 
 
-def _max_pool_forward(x: Array, size: int) -> tuple[Array, tuple[Array, Array]]:
+def max_pool_winners(x: Array, size: int = 3) -> tuple[Array, Array]:
+    """Also gives the tap that won each window. Of equal values, the first wins."""
     y, *views = windows(x, (size, size), (2, 2))
-    winner = jnp.zeros(y.shape, jnp.int8)
-    for tap, view in enumerate(views, 1):  # of equal values, the first wins
-        winner = jnp.where(view > y, tap, winner)
+    winners = jnp.zeros(y.shape, jnp.int8)
+    for tap, view in enumerate(views, 1):
+        winners = jnp.where(view > y, tap, winners)
         y = jnp.maximum(y, view)
-    return y, (winner, x[:0])  # the empty slice carries x's size
+    return y, winners
+
+
+def unpool(grad: Array, winners: Array, shape: Sequence[int], size: int = 3) -> Array:
+    """A max pool's gradient. Each pixel gathers from its windows, where XLA would scatter."""
+    frames, rows, columns, channels = grad.shape
+    shares = []
+    for up, left in product(range(size - 1), repeat=2):
+        # The taps that a square of four pixels has in its last window, or in one before that.
+        i, j = np.indices((2, 2)) + 2 * np.array([up, left])[:, None, None]
+        taps = np.where((i < size) & (j < size), size * i + j, -1).astype(np.int8)
+        edges = (0, 0), (up, 1 - up), (left, 1 - left), (0, 0)
+        winner, share = (jnp.pad(x, edges)[:, :, None, :, None] for x in (winners, grad))
+        shares.append(jnp.where(winner == taps[:, None, :, None], share, 0))
+    pixels = reduce(jnp.add, shares).reshape(frames, 2 * rows + 2, 2 * columns + 2, channels)
+    return pixels[:, : shape[1], : shape[2]]
+
+
+def _max_pool_forward(x: Array, size: int) -> tuple[Array, tuple[Array, Array]]:
+    y, winners = max_pool_winners(x, size)
+    return y, (winners, x[:0])  # the empty slice carries x's size
 
 
 def _max_pool_backward(size: int, saved: tuple[Array, Array], grad: Array) -> tuple[Array]:
-    winner, empty = saved
-    frames, rows, columns, channels = grad.shape
-
-    def pixels(row_parity: int, column_parity: int) -> Array:
-        """The gradient at every other pixel: a gather, where XLA would scatter."""
-        total = jnp.zeros((frames, rows + 1, columns + 1, channels), grad.dtype)
-        for i, j in product(range(row_parity, size, 2), range(column_parity, size, 2)):
-            won = jnp.where(winner == size * i + j, grad, 0)
-            total += jnp.pad(won, ((0, 0), (i // 2, 1 - i // 2), (j // 2, 1 - j // 2), (0, 0)))
-        return total
-
-    lines = [jnp.concatenate([pixels(i, 0), pixels(i, 1)], axis=-1) for i in (0, 1)]
-    woven = jnp.stack(lines, axis=2).reshape(frames, 2 * rows + 2, 2 * columns + 2, channels)
-    return (woven[:, : empty.shape[1], : empty.shape[2]],)
+    winners, empty = saved
+    # Without the barrier, a convolution takes over the last additions, and each share is stored.
+    return (lax.optimization_barrier(unpool(grad, winners, empty.shape, size)),)
 
 
 max_pool.defvjp(_max_pool_forward, _max_pool_backward)

@@ -1,0 +1,11 @@
+"""What a device can do."""
+
+from typing import Any
+
+VOLTA, AMPERE = 7, 8  # NVIDIA's generations that brought tensor cores (V100, T4), and then bf16
+
+
+def nvidia_generation(device: Any) -> int:
+    """0 for any other device."""
+    major = str(getattr(device, "compute_capability", "")).split(".")[0]
+    return int(major) if major.isdigit() else 0
