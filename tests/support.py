@@ -46,6 +46,7 @@ TINY_RUN = {
     "train.steps_per_epoch": 10,
     "train.log_every": 5,
     "train.precision": "float32",
+    "train.save_pause_seconds": 0.0,
     "eval.batch_size": 32,
 }
 # Compiles in a third of the time, for tests that do not concern the head.

@@ -29,6 +29,8 @@ ENTRY %main (x: f32[100,8], y: bf16[10]) -> f32[10] {
   %y = bf16[10]{0} parameter(1)
   %loop_fusion.3 = f32[10]{0} fusion(%x, %y), kind=kLoop, calls=%fused
   %all-reduce-start.1 = (f32[10]{0}, pred[4]{0}) all-reduce-start(%loop_fusion.3, %loop_fusion.3)
+  %barrier = (f32[100,8]{1,0}, bf16[10]{0}) opt-barrier(%x, %y)
+  %copy.2 = bf16[10]{0} copy(%barrier#1)
   ROOT %all-reduce-done.1 = f32[10]{0} all-reduce-done(%all-reduce-start.1)
 }
 """
@@ -36,7 +38,11 @@ ENTRY %main (x: f32[100,8], y: bf16[10]) -> f32[10] {
 
 def test_the_counter_reads_slices_and_repeated_operands_once():
     found = [(k.kind, k.bytes_moved, k.is_collective) for k in traffic.kernels(PROGRAM)]
-    assert found == [("loop_fusion", 40 + 64 + 10, False), ("all-reduce-start", 44 + 40, True)]
+    assert found == [
+        ("loop_fusion", 40 + 64 + 10, False),
+        ("all-reduce-start", 44 + 40, True),
+        ("copy", 20 + 20, False),
+    ]
 
 
 def products_of_float32(program):

@@ -13,14 +13,14 @@ from contextlib import ExitStack
 from functools import partial
 from importlib import import_module, metadata
 from pathlib import Path
-from statistics import median
+from statistics import mean, median
 from typing import Any
 
 from benchmarks.race import Contender, Job, race
 
 from twoaspect_jax.reports.tables import text_table
 
-PARTS = ("infer", "train", "loader", "runs", "prepare")
+PARTS = ("infer", "train", "loader", "runs", "host", "prepare")
 COMPILE_MODES = ("off", "default", "reduce-overhead", "max-autotune")  # the last two, on a GPU
 INFERENCE_BATCHES = (8, 2, 4, 16, 32), (256, 128, 512, 1024)  # PyTorch's, on a CPU and on a GPU
 TARGETS = {  # on a CPU, and on a GPU
@@ -31,6 +31,7 @@ TARGETS = {  # on a CPU, and on a GPU
     "train_64_memory_vs_plain": ("", "0.5 or less"),
     "data_set_frames_per_second": ("", "15000"),
     "data_set_vs_bare_step": ("", "0.9"),
+    "host_seconds_an_epoch": ("2 or less", "2 or less"),
     "warm_start_seconds": ("12 or less", ""),
     "prepare_seconds": ("60 or less", "60 or less"),
     "prepare_time_for_10x_rows": ("11 or less", "11 or less"),
@@ -136,6 +137,14 @@ class Benchmark:
         self.figures |= found
         if bare := self.contenders.get("train: ours"):
             self.figures["data_set_vs_bare_step"] = rate / bare["frames_per_second"]
+
+    def host(self) -> None:
+        from benchmarks import host, runs
+
+        root = runs.linked_folder(drawn(60), self.scratch / "paper-size", host.PAPER_ROWS)
+        first, *later, _ = host.epoch_seconds(root, self.scratch / "host", epochs=20)
+        self.figures["host_seconds_first_epoch"] = first
+        self.figures["host_seconds_an_epoch"] = mean(later)  # the last one waits for its save
 
     def prepare(self) -> None:
         from benchmarks import runs

@@ -56,6 +56,14 @@ def use_compilation_cache() -> None:
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
 
 
+def on_accelerator() -> bool:
+    return jax.default_backend() != "cpu"
+
+
+def host_memory() -> int:
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+
+
 def release_freed_memory() -> None:
     """glibc keeps what the compiler has freed, which for the paper's train step is 1.5 GB."""
     if platform.libc_ver()[0] == "glibc":
@@ -64,9 +72,9 @@ def release_freed_memory() -> None:
 
 def check_host_memory(compiled: Any) -> None:
     """A CPU program that needs too much would be killed by the system, with no word of why."""
-    if jax.default_backend() == "cpu":
+    if not on_accelerator():
         needed = compiled.memory_analysis().temp_size_in_bytes * jax.local_device_count()
-        if needed > os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"):
+        if needed > host_memory():
             raise MemoryError
 
 

@@ -30,6 +30,11 @@ SETTINGS = {
     "data.min_video_rows": Setting(
         10, "Videos with fewer usable rows are not trained on. A set of photos is spared."
     ),
+    "data.decoded_gb": Setting(
+        16.0,
+        "On an accelerator, [keep this much decoded](performance.md#feeding-an-accelerator).",
+        True,
+    ),
     "data.clip_length": Setting(
         64, "The most rows in a clip. Shorter clips put more people in a batch."
     ),
@@ -157,6 +162,9 @@ SETTINGS = {
         False, "Recompute the backbone's activations to save memory.", True
     ),
     "train.checkpoint_minutes": Setting(10.0, "Save this often, and after every epoch.", True),
+    "train.save_pause_seconds": Setting(
+        60.0, "Skip an epoch's save this soon after another. The best epoch is still kept.", True
+    ),
     "train.max_saves": Setting(
         0,
         "Save at most this many times, evenly spaced, and when stopped. The best epoch is still "

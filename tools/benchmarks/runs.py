@@ -56,17 +56,23 @@ def from_data_set(
     }
 
 
-def preparation(drawn: Path, scratch: Path, rows: int) -> dict[str, float]:
-    """From the command's start until `rows` images are checked and packed."""
-    root, originals = scratch / f"rows-{rows}", sorted(drawn.rglob("*.jpg"))
-    for split, count in (("training", rows), ("validation", 10)):
+def linked_folder(drawn: Path, root: Path, counts: dict[str, int]) -> Path:
+    """A data folder with this many rows in each split, whose images are links to drawn faces."""
+    originals = sorted(drawn.rglob("*.jpg"))
+    for split, count in counts.items():
         lines = [HEADER]
         for row in range(count):
             image = f"{split}-{row // VIDEO_ROWS}/{row % VIDEO_ROWS:05d}.jpg"
             (root / IMAGE_FOLDER / image).parent.mkdir(parents=True, exist_ok=True)
             (root / IMAGE_FOLDER / image).hardlink_to(originals[row % len(originals)])
-            lines.append(f"{image},0.25,-0.5,{row % 8}" + ",0" * 12)
+            lines.append(f"{image},{row % 3 / 4},{row % 5 / -8},{row % 8}" + f",{row % 2}" * 12)
         (root / ANNOTATION_FILES[split][0]).write_text("\n".join(lines))
+    return root
+
+
+def preparation(drawn: Path, scratch: Path, rows: int) -> dict[str, float]:
+    """From the command's start until `rows` images are checked and packed."""
+    root = linked_folder(drawn, scratch / f"rows-{rows}", {"training": rows, "validation": 10})
     flags = [f"--config.data.root={root}", "--config.model.backbone=tiny"]
     seconds, memory = _train(flags, scratch / f"prepare-{rows}", "training rows")
     return {"rows": rows, "seconds": seconds, "peak_memory": memory}

@@ -10,10 +10,11 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 ARRAY = re.compile(r"\b(?:pred|(?:bf|[fsu])(\d+)\w*)\[([\d,]*)\]")
+ELEMENT = re.compile(r"\(.*?\)|\w+\[[\d,]*\]")  # of a tuple
 COMPUTATION = re.compile(r"(ENTRY )?%(\S+) \(.*\{$")
 INSTRUCTION = re.compile(r"\s+(?:ROOT )?%(\S+) = (\(.*?\)|\S+) ([\w-]+)\((.*?)\)(?:,|$)")
-NAME = re.compile(r"%([\w.-]+)")
-FREE = {"parameter", "constant", "bitcast", "tuple", "get-tuple-element"}
+NAME = re.compile(r"%([\w.#-]+)")  # x#1 is an element of the tuple x
+FREE = {"parameter", "constant", "bitcast", "tuple", "get-tuple-element", "opt-barrier"}
 COLLECTIVES = ("all-", "collective", "reduce-scatter")
 
 
@@ -39,6 +40,8 @@ def kernels(program: str) -> list[Kernel]:
     """From the text of a compiled function."""
     bodies = computations(program)
     sizes = {instruction.name: size(instruction.shape) for instruction in bodies["ENTRY"]}
+    for name, shape, *_ in bodies["ENTRY"]:
+        sizes |= {f"{name}#{i}": size(part) for i, part in enumerate(ELEMENT.findall(shape[1:]))}
     found = []
     for name, shape, operation, operands, line in bodies["ENTRY"]:
         if operation in FREE or operation.endswith("-done"):

@@ -8,7 +8,7 @@ import shutil
 import threading
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ import numpy as np
 from filelock import FileLock
 
 from twoaspect_jax.data.annotations import Rows
+from twoaspect_jax.data.decoded import DecodedFaces
 from twoaspect_jax.data.folder import Split
 from twoaspect_jax.data.images import as_face, decode, encode_png, read_image
 from twoaspect_jax.data.timeline import Timeline
@@ -112,9 +113,17 @@ class PreparedSplit:
     index: np.ndarray
     source: _Source
     version: str  # changes with any image of the annotation file
+    decoded: DecodedFaces | None = None
+
+    def keeping_decoded(self, most: int) -> "PreparedSplit":
+        """The same split, which decodes up to this many of its faces only once."""
+        capacity = min(most, len(np.unique(self.index)))
+        if capacity <= 0:
+            return self
+        return replace(self, decoded=DecodedFaces(self.index.max() + 1, capacity))
 
     def __getitem__(self, chosen: np.ndarray) -> "PreparedSplit":
-        return PreparedSplit(self.rows[chosen], self.index[chosen], self.source, self.version)
+        return replace(self, rows=self.rows[chosen], index=self.index[chosen])
 
     def faces(self, chosen: np.ndarray) -> np.ndarray:
         """uint8 [len(chosen), 112, 112, 3]."""
@@ -122,6 +131,9 @@ class PreparedSplit:
 
     def images(self, indices: np.ndarray) -> np.ndarray:
         """The faces at these places in the prepared data set."""
+        return self.decoded.read(indices, self._decode) if self.decoded else self._decode(indices)
+
+    def _decode(self, indices: np.ndarray) -> np.ndarray:
         faces = np.empty((len(indices), FACE_SIZE, FACE_SIZE, 3), np.uint8)
         for face, data in zip(faces, self.encoded(indices), strict=True):
             face[...] = decode(data)

@@ -37,10 +37,12 @@ def full_score(
 ) -> dict[str, Any]:
     """The headline figures with their intervals, F1 by class, and the other protocols."""
     names, video_of = np.unique(videos, return_inverse=True)
-    by_video: Sums = {}
-    for name, terms in _terms(labels, predictions, label_set).items():
-        by_video[name] = np.zeros((len(names), *terms.shape[1:]))
-        np.add.at(by_video[name], video_of, terms)
+    order = np.argsort(video_of, kind="stable")
+    groups = np.split(order, np.cumsum(np.bincount(video_of))[:-1])
+    by_video: Sums = {
+        name: np.array([terms[rows].sum(axis=0) for rows in groups], float)
+        for name, terms in _terms(labels, predictions, label_set).items()
+    }
 
     def weighted(weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return _by_output({name: np.tensordot(weights, sums, 1) for name, sums in by_video.items()})

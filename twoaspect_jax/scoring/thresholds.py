@@ -48,6 +48,8 @@ class Thresholds:
 
     def for_videos(self, videos: np.ndarray) -> np.ndarray:
         """[rows, AUs]."""
+        if not self.fold_of_video:
+            return np.tile(self.au, (len(videos), 1))
         names, index = np.unique(videos, return_inverse=True)
         folds = [self.fold_of_video.get(_hash(name), -1) for name in names]
         return np.array([*self.without_fold, self.au])[folds][index]
@@ -73,7 +75,8 @@ def translate(predictions: np.ndarray, source: LabelSet, target: LabelSet) -> np
         expression[...] = np.nan
     predicted = ~np.isnan(expression)
     no_class = len(target.expressions)
-    expression[predicted] = [classes.get(int(index), no_class) for index in expression[predicted]]
+    table = np.array([classes.get(index, no_class) for index in range(len(source.expressions))])
+    expression[predicted] = table[expression[predicted].astype(int)]
     return translated
 
 

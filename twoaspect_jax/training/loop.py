@@ -20,7 +20,8 @@ from twoaspect_jax.buckets import locate
 from twoaspect_jax.config import flatten
 from twoaspect_jax.data import splits
 from twoaspect_jax.data.clips import ClipSampler
-from twoaspect_jax.devices import explain_out_of_memory, shardings
+from twoaspect_jax.data.decoded import faces_that_fit
+from twoaspect_jax.devices import explain_out_of_memory, host_memory, on_accelerator, shardings
 from twoaspect_jax.errors import UserError
 from twoaspect_jax.files import PathLike, plain_path, write_text
 from twoaspect_jax.settings import check_settings
@@ -70,6 +71,10 @@ class Run:
         self.config, self.folder = config, folder
         data, train = config.data, config.train
         self.training, self.validation = hosts.together(lambda: splits.load_data(data))
+        if on_accelerator():  # beside a CPU's step, decoding costs nothing
+            room = faces_that_fit(data.decoded_gb * 1e9, host_memory())
+            self.validation = self.validation.keeping_decoded(room)
+            self.training = self.training.keeping_decoded(room - len(self.validation.rows))
         rows = self.training.rows
         self.digest = splits.digest(rows, self.validation.rows)
         hosts.check_equal_data(self.digest)
@@ -175,9 +180,12 @@ class Run:
     def _open_outputs(self, held: ExitStack) -> None:
         (self.folder / workdir.SUMMARY).unlink(missing_ok=True)  # a shorter run's
         size = sum(array.nbytes for array in jax.tree.leaves(self.state))
-        max_saves = self.config.train.max_saves or default_max_saves(self.folder, size)
+        train = self.config.train
+        max_saves = train.max_saves or default_max_saves(self.folder, size)
+        pause = min(train.save_pause_seconds, 60 * train.checkpoint_minutes)
         self.metrics = held.enter_context(closing(MetricsLog(self.folder, self.steps)))
-        self.saver = held.enter_context(closing(Saver(self.folder, self.steps, max_saves)))
+        self.saver = Saver(self.folder, self.steps, max_saves, pause, self._before_save)
+        held.enter_context(closing(self.saver))
 
     def _take_steps(self, progress: Progress) -> Generator[int]:
         """Yields each step's number once it is queued on the devices."""
@@ -219,7 +227,9 @@ class Run:
         return Checkpoint(step, model, state.training_arrays(), scores)
 
     def _save(self, checkpoint: Checkpoint, last: bool) -> None:
+        self.saver.offer(checkpoint, last)
+
+    def _before_save(self, last: bool) -> None:
         assert self.metrics
         claim.check_not_taken_over(self.folder, self.record)
         self.metrics.publish(last)
-        self.saver.offer(checkpoint, last)

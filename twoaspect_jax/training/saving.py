@@ -1,7 +1,10 @@
-"""Which of a run's checkpoints are written: all of them, unless its saves are rationed."""
+"""Which of a run's checkpoints are written, since one can take longer than an epoch."""
 
 import logging
 import math
+import time
+from collections.abc import Callable
+from contextlib import closing
 from pathlib import Path
 
 from twoaspect_jax.buckets import resolved
@@ -32,12 +35,23 @@ def default_max_saves(workdir: Path, checkpoint_bytes: int) -> int:
 
 
 class Saver:
-    """Spaces `max_saves` saves evenly over the run. The best epoch waits in memory for the next."""
+    """Spaces `max_saves` saves evenly over the run, and `pause` seconds apart at least.
 
-    def __init__(self, workdir: Path, steps: range, max_saves: int):
-        self._writer = CheckpointWriter(workdir)
+    The best epoch waits in memory for the next one. `before_save(last)` may refuse by raising.
+    """
+
+    def __init__(
+        self,
+        workdir: Path,
+        steps: range,
+        max_saves: int,
+        pause: float,
+        before_save: Callable[[bool], None],
+    ):
+        self._writer, self._before_save = CheckpointWriter(workdir), before_save
         self._spacing = math.ceil(steps.stop / max_saves) if max_saves else 1
-        self._saved_step = steps.start
+        self._pause = pause
+        self._saved_step, self._saved_at = steps.start, -math.inf
         scores = [figures["score"] for figures in saved_scores(workdir).values()]
         self._best_score = max(scores, default=-math.inf)
         self._unsaved_best: Checkpoint | None = None
@@ -46,14 +60,22 @@ class Saver:
         """The `last` one of a launch is always saved, and is whole when this returns."""
         if checkpoint.scores and checkpoint.scores["score"] >= self._best_score:
             self._best_score, self._unsaved_best = checkpoint.scores["score"], checkpoint
-        if not last and checkpoint.step // self._spacing == self._saved_step // self._spacing:
-            return
-        if self._unsaved_best and self._unsaved_best is not checkpoint:
-            self._writer.save(self._unsaved_best)
-        self._writer.save(checkpoint)
-        self._saved_step, self._unsaved_best = checkpoint.step, None
-        if last:
-            self._writer.wait()
+        spaced = checkpoint.step // self._spacing > self._saved_step // self._spacing
+        if last or (spaced and time.monotonic() - self._saved_at >= self._pause):
+            self._save(checkpoint, last)
 
     def close(self) -> None:
-        self._writer.close()
+        """A run that ends in an error keeps its best epoch too."""
+        with closing(self._writer):
+            if self._unsaved_best:
+                self._save(self._unsaved_best, last=True)
+
+    def _save(self, checkpoint: Checkpoint, last: bool) -> None:
+        best, self._unsaved_best = self._unsaved_best, None
+        self._before_save(last)
+        if best and best is not checkpoint:
+            self._writer.save(best)
+        self._writer.save(checkpoint)
+        self._saved_step, self._saved_at = checkpoint.step, time.monotonic()
+        if last:
+            self._writer.wait()
