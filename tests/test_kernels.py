@@ -10,7 +10,7 @@ import pytest
 from flax import nnx
 
 from twoaspect_jax.model import kernels
-from twoaspect_jax.model.folding import fold_batch_norm
+from twoaspect_jax.model.folding import fold_batch_norm, use_winograd
 from twoaspect_jax.model.kernels.transformer import attend_in_pairs
 from twoaspect_jax.model.layers import ConvBlock, batch_norm, open_branches
 from twoaspect_jax.model.precision import set_dtype
@@ -69,6 +69,12 @@ def test_convolution(size, options):
     layer, x = random_layer(nnx.Conv, 4, 6, size, **options), normal(3, 13, 14, 4)
     for platform in ("cpu", "gpu"):
         assert_same_value_and_gradients(partial(call_installed, platform=platform), call, layer, x)
+
+
+@pytest.mark.parametrize("shape", [(6, 3, 2, 4), (6, 20, 20, 4), (7, 20, 20, 4), (2, 40, 40, 4)])
+def test_convolution_of_small_maps_and_of_frames_in_groups(shape):
+    layer = random_layer(nnx.Conv, 4, 6, (3, 3))
+    assert_same_value_and_gradients(call_installed, call, layer, normal(*shape))
 
 
 @pytest.mark.parametrize(
@@ -178,10 +184,11 @@ def test_gelu():
 
 
 @pytest.mark.parametrize("size", [(3, 3), (5, 5), (1, 7), (7, 1)])
-@pytest.mark.parametrize("padded", [False, True])
+@pytest.mark.parametrize("padded", [False, True, "SAME"])
 def test_folding_and_winograd(size, padded):
     def folded(block, x):
-        fold_batch_norm(block, use_winograd=True)
+        fold_batch_norm(block)
+        use_winograd(block)
         return block(x)
 
     block, x = random_layer(ConvBlock, 4, 6, size, padded=padded), normal(2, 13, 14, 4)

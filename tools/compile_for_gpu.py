@@ -107,9 +107,10 @@ def main(argv: list[str] | None = None) -> None:
         spec = choose_spec(config, CHALLENGE, load_pretrained(config))
         arguments.out.mkdir(parents=True, exist_ok=True)
         dtype = choose_precision(config.train.precision, devices[0])
+        at_once = choose_batch_size(config.eval.batch_size, devices, spec.image_size)
         programs = {
             "train": (lower_train_step, config.train.batch_size),
-            "infer": (lower_inference, choose_batch_size(config.eval.batch_size, devices)),
+            "infer": (lower_inference, at_once),
         }
         for name, (lower, frames) in programs.items():
             program, memory = optimise(lower(spec, config, devices))

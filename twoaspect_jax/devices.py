@@ -1,8 +1,5 @@
 """What the devices at hand are good at, and how work is spread over them."""
 
-import ctypes
-import os
-import platform
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -15,6 +12,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 from twoaspect_jax.errors import UserError
 from twoaspect_jax.files import cache_folder
 from twoaspect_jax.hardware import AMPERE, VOLTA, nvidia_generation
+from twoaspect_jax.memory import host_memory
 from twoaspect_jax.model.spec import PRECISIONS
 
 
@@ -58,16 +56,6 @@ def use_compilation_cache() -> None:
 
 def on_accelerator() -> bool:
     return jax.default_backend() != "cpu"
-
-
-def host_memory() -> int:
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-
-
-def release_freed_memory() -> None:
-    """glibc keeps what the compiler has freed, which for the paper's train step is 1.5 GB."""
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
 
 
 def check_host_memory(compiled: Any) -> None:

@@ -3,6 +3,7 @@
 import sys
 
 from twoaspect_jax import commands
+from twoaspect_jax.memory import restart_with_huge_pages
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -10,5 +11,5 @@ def main(argv: list[str] | None = None) -> None:
 
 
 if __name__ == "__main__":
-    commands.train.restart_with_huge_pages()
+    restart_with_huge_pages()
     main()

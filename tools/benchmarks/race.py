@@ -1,6 +1,7 @@
 """Times contenders in turns, each in its own process, so that each has its own memory."""
 
 import multiprocessing
+import os
 import resource
 import sys
 import time
@@ -8,6 +9,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from typing import Any
+from unittest.mock import patch
+
+from twoaspect_jax.memory import HUGE_PAGES
 
 SECONDS_A_TURN = 2.0
 
@@ -40,7 +44,9 @@ class Contender:
         context = multiprocessing.get_context("spawn")
         self._pipe, theirs = context.Pipe()
         self._process = context.Process(target=_serve, args=(self.setup, theirs))
-        self._process.start()
+        # The commands ask for huge pages, so tuned PyTorch has them too.
+        with patch.dict(os.environ, {} if "plain" in self.name else HUGE_PAGES):
+            self._process.start()
         theirs.close()
         self.first_call_seconds = self._pipe.recv()  # EOFError if the contender failed
         return self

@@ -17,15 +17,17 @@ from twoaspect_jax.commands import (
     train,
 )
 from twoaspect_jax.errors import command_line
+from twoaspect_jax.memory import restart_with_huge_pages
 
 # Each has add_arguments and run, and imports anything heavy inside run.
 COMMANDS = (check, evaluate, score, submit, predict, report, export, convert)
+RUN_A_MODEL = {"train", "evaluate", "submit", "predict", "report"}
 
 
 def launch() -> None:
     """The `twoaspect` program. Unlike main(), it owns its process."""
-    if sys.argv[1:2] == ["train"]:
-        train.restart_with_huge_pages()
+    if RUN_A_MODEL.intersection(sys.argv[1:2]):
+        restart_with_huge_pages()
     main()
 
 

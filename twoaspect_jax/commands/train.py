@@ -2,21 +2,8 @@
 
 import json
 import logging
-import os
-import platform
-import sys
 from argparse import ArgumentParser
 from pathlib import Path
-
-
-def restart_with_huge_pages() -> None:
-    """XLA maps a CPU step's scratch memory anew each time, and small pages cost a third of a step.
-
-    glibc takes this setting only from the environment, when a process starts.
-    """
-    if platform.libc_ver()[0] == "glibc" and "GLIBC_TUNABLES" not in os.environ:
-        tuned = os.environ | {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
-        os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], tuned)
 
 
 def main(argv: list[str]) -> None:

@@ -28,7 +28,7 @@ def onnx_graph(saved: SavedModel) -> bytes:
     for _, layer in nnx.iter_modules(model):
         if isinstance(layer, nnx.Conv) and layer.feature_group_count > 1:
             layer.conv_general_dilated = lax.conv_general_dilated  # ONNX has its own depthwise one
-    fold_batch_norm(model, use_winograd=False)
+    fold_batch_norm(model)
     label_set = saved.spec.label_set
 
     def step(faces: Array, state: Array, gaps: Array, starts: Array) -> tuple[Array, Array]:

@@ -20,7 +20,8 @@ from twoaspect_jax.model.smoothing import smooth_clips
 from twoaspect_jax.prefetch import prefetch
 from twoaspect_jax.weights.saved import SavedModel
 
-CPU_BATCH = 4  # frames a device: a CPU is fastest while its cache holds them
+# A CPU is fastest with as many frames as its cache holds, since it reads every weight once a batch.
+CPU_PIXELS, CPU_BATCHES = 4 * 224 * 224, (4, 32)
 ACCELERATOR_BATCH = 256
 SMOOTHING_CHUNK = 256  # one compiled length serves every video
 
@@ -45,7 +46,8 @@ class Predictor:
     ):
         """`batch_size` 0 suits the device. None leaves `mirror` or `precision` to each model."""
         devices = jax.local_devices()
-        self.batch_size = choose_batch_size(batch_size, devices)
+        self._image_size = max(model.spec.image_size for model in models)
+        self.batch_size = choose_batch_size(batch_size, devices, self._image_size)
         self.models = list(models)
         self.label_set = models[0].spec.label_set
         if any(model.spec.label_set != self.label_set for model in models):
@@ -69,7 +71,7 @@ class Predictor:
     def with_batch_size(self, batch_size: int) -> "Predictor":
         """Shares the weights on the devices."""
         other = copy.copy(self)
-        other.batch_size = choose_batch_size(batch_size, jax.local_devices())
+        other.batch_size = choose_batch_size(batch_size, jax.local_devices(), self._image_size)
         return other
 
     def stages(self, faces: np.ndarray, names: Sequence[str], member: int = 0) -> Stages:
@@ -198,10 +200,11 @@ def to_outputs(logits: Any, label_set: LabelSet, xp: Any = jnp) -> Any:
     return xp.concatenate([activations[task](x) for task, x in by_task.items()], axis=-1)
 
 
-def choose_batch_size(asked: int, devices: Sequence[Any]) -> int:
+def choose_batch_size(asked: int, devices: Sequence[Any], image_size: int) -> int:
     """Rounded up, so that every device gets as many frames. 0 gives what suits the devices."""
     if not asked:
-        return len(devices) * (CPU_BATCH if devices[0].platform == "cpu" else ACCELERATOR_BATCH)
+        on_cpu = int(np.clip(CPU_PIXELS // image_size**2, *CPU_BATCHES))
+        return len(devices) * (on_cpu if devices[0].platform == "cpu" else ACCELERATOR_BATCH)
     return math.ceil(asked / len(devices)) * len(devices)
 
 

@@ -13,7 +13,7 @@ from jax import Array
 
 from twoaspect_jax.model.assembly import Weights, assemble
 from twoaspect_jax.model.backbones import Backbone, find_backbone
-from twoaspect_jax.model.folding import fold_batch_norm
+from twoaspect_jax.model.folding import fold_batch_norm, use_winograd
 from twoaspect_jax.model.network import Stages, TwoAspect
 from twoaspect_jax.model.preprocessing import preprocess, to_unit_range
 from twoaspect_jax.model.spec import ModelSpec
@@ -27,8 +27,10 @@ def for_inference(spec: ModelSpec, weights: Weights, dtype: Any, device: Any) ->
 def _fold(weights: Weights, spec: ModelSpec, _: Backbone, dtype: Any, device: Any) -> TwoAspect:
     """The entry is part of the cache's key, since a name can be registered anew."""
     model = assemble(spec, weights, dtype, device=device)
+    fold_batch_norm(model)
     # Winograd's tiles pay only on a CPU, and magnify rounding too much for half precision.
-    fold_batch_norm(model, use_winograd=device.platform == "cpu" and dtype == jnp.float32)
+    if device.platform == "cpu" and dtype == jnp.float32:
+        use_winograd(model)
     return model
 
 

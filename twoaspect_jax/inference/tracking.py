@@ -81,7 +81,7 @@ def _histogram(levels: np.ndarray) -> np.ndarray:
     places = (BINS - 1) * levels.clip(0, 1)[..., None]
     red, green, blue = (1 - np.abs(places - np.arange(BINS))).clip(0)
     pairs = (red[:, :, None] * green[:, None]).reshape(len(red), -1)
-    return np.sqrt(np.einsum("pi,pj->ij", pairs, blue) / len(red)).ravel()
+    return np.sqrt(pairs.T @ blue / len(red)).ravel()
 
 
 def _cost(before: _Track, now: _Track) -> float:

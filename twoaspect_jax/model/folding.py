@@ -1,10 +1,11 @@
-"""For inference: each ConvBlock's batch norm moves into its convolution."""
+"""For inference: batch norms move into their convolutions, and a CPU's kernels are transformed."""
 
 from typing import Any
 
 from flax import nnx
 from jax import Array, lax
 
+from twoaspect_jax.model.backbones import vgg
 from twoaspect_jax.model.kernels import winograd
 from twoaspect_jax.model.layers import ConvBlock
 
@@ -24,20 +25,36 @@ class Shift(nnx.Module):
 class WinogradConv(nnx.Module):
     def __init__(self, conv: Any):
         self.kernels = nnx.List(map(nnx.Param, winograd.transform_kernel(conv.kernel[...])))
-        self.size, self.padding = conv.kernel_size, conv.padding
+        self.size, self.bias = conv.kernel_size, conv.bias
+        same = tuple(size // 2 for size in self.size)
+        self.padding = same if conv.padding == "SAME" else conv.padding
 
     def __call__(self, x: Array) -> Array:
         kernels = [kernel[...] for kernel in self.kernels]
-        return winograd.convolve(x, kernels, self.size, self.padding)
+        y = winograd.convolve(x, kernels, self.size, self.padding)
+        return y if self.bias is None else y + self.bias[...]
 
 
-def fold_batch_norm(model: nnx.Module, use_winograd: bool) -> None:
+def fold_batch_norm(model: nnx.Module) -> None:
     blocks: list[Any] = [m for _, m in nnx.iter_modules(model) if isinstance(m, ConvBlock)]
     for block in blocks:
         conv, bn = block.conv, block.bn
         gain = bn.scale[...] * lax.rsqrt(bn.var[...] + bn.epsilon)
         conv.kernel = nnx.Param((conv.kernel[...] * gain).astype(conv.dtype or gain.dtype))
         block.bn = Shift((bn.bias[...] - bn.mean[...] * gain).astype(conv.kernel.dtype))
-        dense = conv.strides == 1 and conv.feature_group_count == 1
-        if use_winograd and dense and conv.kernel_size != (1, 1):
-            block.conv = WinogradConv(conv)
+
+
+def use_winograd(model: nnx.Module) -> None:
+    """In this package's own blocks, whose layers nothing else reads."""
+    block: Any
+    for _, block in list(nnx.iter_modules(model)):
+        if isinstance(block, ConvBlock):
+            block.conv = _faster(block.conv)
+        elif isinstance(block, vgg.Stage):
+            block.convs = nnx.List(map(_faster, block.convs))
+
+
+def _faster(conv: nnx.Conv) -> Any:
+    """On a picture's three channels, the transforms would cost more than they save."""
+    dense = conv.strides == 1 and conv.feature_group_count == 1 and conv.in_features > 3
+    return WinogradConv(conv) if dense and conv.kernel_size != (1, 1) else conv

@@ -21,9 +21,10 @@ from twoaspect_jax.config import flatten
 from twoaspect_jax.data import splits
 from twoaspect_jax.data.clips import ClipSampler
 from twoaspect_jax.data.decoded import faces_that_fit
-from twoaspect_jax.devices import explain_out_of_memory, host_memory, on_accelerator, shardings
+from twoaspect_jax.devices import explain_out_of_memory, on_accelerator, shardings
 from twoaspect_jax.errors import UserError
 from twoaspect_jax.files import PathLike, plain_path, write_text
+from twoaspect_jax.memory import host_memory
 from twoaspect_jax.settings import check_settings
 from twoaspect_jax.stopping import Interrupted, stop_requests
 from twoaspect_jax.training import claim, hosts, record

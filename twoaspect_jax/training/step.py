@@ -16,12 +16,12 @@ from twoaspect_jax.devices import (
     check_host_memory,
     choose_precision,
     compiler_options,
-    release_freed_memory,
     shapes_of,
     shardings,
 )
 from twoaspect_jax.errors import UserError
 from twoaspect_jax.labels import TASKS
+from twoaspect_jax.memory import release_freed_memory
 from twoaspect_jax.model.assembly import Weights, assemble, weights_of
 from twoaspect_jax.model.precision import products_in
 from twoaspect_jax.model.preprocessing import preprocess, to_unit_range

@@ -15,6 +15,8 @@ from twoaspect_jax.model.kernels.pooling import pad_by_one, windows
 
 LAYOUT = "NHWC", "HWIO", "NHWC"
 NO_PADDING = ((0, 0), (0, 0))
+SMALL_MAP = 49  # pixels, up to which a CPU is faster at a matrix product than at a convolution
+CACHED_WINDOWS = 1300  # whose patches stay in a CPU's cache; a whole batch's would not
 
 
 def accelerator_convolution(
@@ -35,6 +37,9 @@ def cpu_convolution(x: Array, kernel: Array, strides: Any, padding: Any, **rest:
         if 1 < groups == x.shape[-1] == kernel.shape[-1]:
             return convolve_depthwise(x, kernel, tuple(strides), edges)
         if groups == 1 and (edges != NO_PADDING or tuple(strides) != kernel.shape[:2]):
+            if x.shape[1] * x.shape[2] <= SMALL_MAP:
+                patches = _patches(x, kernel, tuple(strides), edges)
+                return convolve_patches(patches, kernel.reshape(1, 1, -1, kernel.shape[-1]))
             return _convolve(x, kernel, tuple(strides), edges)
     return accelerator_convolution(x, kernel, strides, padding, **rest)
 
@@ -49,6 +54,12 @@ def _edges(x: Array, kernel: Array, strides: Strides, padding: Any) -> Padding:
     if isinstance(padding, str):
         padding = lax.padtype_to_pads(x.shape[1:3], kernel.shape[:2], strides, padding)
     return tuple((int(before), int(after)) for before, after in padding)
+
+
+def _patches(x: Array, kernel: Array, strides: Strides, padding: Padding) -> Array:
+    """Each window's pixels, along the channels."""
+    padded = lax.pad(x, jnp.zeros((), x.dtype), [(*p, 0) for p in ((0, 0), *padding, (0, 0))])
+    return jnp.concatenate(windows(padded, kernel.shape[:2], strides), axis=-1)
 
 
 def plain_convolve(x: Array, kernel: Array, strides: Strides, padding: Padding) -> Array:
@@ -109,16 +120,16 @@ def _convolve_backward(
     x, kernel = saved
 
     # XLA's kernel for the weights' gradient runs at a fifth of a matrix product's speed.
-    # One frame's patches stay in the cache; a whole batch's would not.
-    def add_frame(total: Array, frame: tuple[Array, Array]) -> tuple[Array, None]:
-        pixels, pixel_grads = frame
-        padded = lax.pad(pixels, jnp.zeros((), x.dtype), [(*p, 0) for p in (*padding, (0, 0))])
-        taps = windows(padded[None], kernel.shape[:2], strides)
-        patches = jnp.concatenate(taps, axis=-1).reshape(-1, len(total))
+    def add_group(total: Array, group: tuple[Array, Array]) -> tuple[Array, None]:
+        pixels, pixel_grads = group
+        patches = _patches(pixels, kernel, strides, padding).reshape(-1, len(total))
         return total + patches.T @ pixel_grads.reshape(len(patches), -1), None
 
+    most = max(CACHED_WINDOWS // (grad.shape[1] * grad.shape[2]), 1)
+    frames = max(n for n in range(1, most + 1) if len(x) % n == 0)
+    groups = x.reshape(-1, frames, *x.shape[1:]), grad.reshape(-1, frames, *grad.shape[1:])
     zero = jnp.zeros((kernel[..., 0].size, kernel.shape[-1]), jnp.float32)
-    total, _ = lax.scan(add_frame, zero, (x, grad))
+    total, _ = lax.scan(add_group, zero, groups)
 
     if strides == (1, 1):  # the input's gradient is a convolution too, with the kernel turned round
         sides = zip(kernel.shape, padding, strict=False)
