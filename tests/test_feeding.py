@@ -26,7 +26,8 @@ def decodings(monkeypatch):
 
 @pytest.mark.parametrize("room", [0, 25, 1000])
 def test_faces_are_decoded_once_as_far_as_there_is_room(data, decodings, room):
-    split = load_data(tiny_config(data).data)[0][np.arange(20, 80)]
+    split = load_data(tiny_config(data).data)[0]
+    split = split[np.unique(split.index, return_index=True)[1][20:80]]  # some rows repeat an image
     wanted, files = split.faces(np.arange(60)), set(cache_folder("data").iterdir())
     kept = split.keeping_decoded(room)
     batches = [*np.random.default_rng(0).integers(0, 60, (12, 16)), np.arange(60)]
