@@ -144,7 +144,9 @@ def test_a_run_on_drive_saves_seldom_and_loses_neither_its_best_nor_its_place(
     assert saved_steps(run) == [41, 99, 100]
 
     unbroken = shutil.move(run, tmp_path / "unbroken")
-    with pytest.raises(ConnectionError):
+    with monkeypatch.context() as killed, pytest.raises(ConnectionError):
+        # Unlike an error, a disconnection gives no chance to write the best epoch that waits.
+        killed.setattr(saving.Saver, "close", lambda saver: saver._writer.close())
         train(run, until_disconnected())
     train(run, iter(range(37, 101)))
     assert kill_and_resume.differences(unbroken, run) == [] and saved_steps(run) == [41, 99, 100]
