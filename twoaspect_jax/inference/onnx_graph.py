@@ -5,7 +5,7 @@ import json
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax import Array, lax
+from jax import Array
 
 from twoaspect_jax.errors import UserError, one_line
 from twoaspect_jax.inference.onnx_primitives import as_primitives
@@ -14,6 +14,7 @@ from twoaspect_jax.inference.programs import face_maps, map_stages
 from twoaspect_jax.labels import FACE_SIZE
 from twoaspect_jax.model.assembly import assemble
 from twoaspect_jax.model.folding import fold_batch_norm
+from twoaspect_jax.model.kernels.convolution import accelerator_convolution, cpu_convolution
 from twoaspect_jax.model.smoothing import advance
 from twoaspect_jax.weights.saved import SavedModel
 
@@ -26,8 +27,8 @@ def onnx_graph(saved: SavedModel) -> bytes:
         raise UserError("--onnx needs the `onnx` extra; install it and try again.") from None
     model = assemble(saved.spec, jax.device_put(saved.weights))
     for _, layer in nnx.iter_modules(model):
-        if isinstance(layer, nnx.Conv) and layer.feature_group_count > 1:
-            layer.conv_general_dilated = lax.conv_general_dilated  # ONNX has its own depthwise one
+        if isinstance(layer, nnx.Conv) and layer.conv_general_dilated is cpu_convolution:
+            layer.conv_general_dilated = accelerator_convolution  # ONNX has convolutions of its own
     fold_batch_norm(model)
     label_set = saved.spec.label_set
 

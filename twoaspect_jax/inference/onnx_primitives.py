@@ -1,6 +1,6 @@
 """Rewrites a function in the primitives that jax2onnx converts well."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import Any
 
@@ -27,22 +27,25 @@ def as_primitives(step: Callable[..., Any], inputs: list[Any]) -> Callable[..., 
     with jax.disable_jit():  # so that each pad is at the top level
         traced = jax.make_jaxpr(step)(*inputs)
 
-    def evaluate(*arrays: Array) -> list[Array]:
-        program = traced.jaxpr
-        variables: list[Any] = [*program.constvars, *program.invars]
-        values = dict(zip(variables, (*traced.consts, *arrays), strict=True))
-        for equation in program.eqns:
-            operands = [x.val if isinstance(x, Literal) else values[x] for x in equation.invars]
-            values.update(zip(equation.outvars, _apply(equation, operands), strict=True))
-        return [values[result] for result in program.outvars]
+    return lambda *arrays: _evaluate(traced, arrays)
 
-    return evaluate
+
+def _evaluate(traced: Any, arrays: Sequence[Array]) -> list[Array]:
+    program = traced.jaxpr
+    variables: list[Any] = [*program.constvars, *program.invars]
+    values = dict(zip(variables, (*traced.consts, *arrays), strict=True))
+    for equation in program.eqns:
+        operands = [x.val if isinstance(x, Literal) else values[x] for x in equation.invars]
+        values.update(zip(equation.outvars, _apply(equation, operands), strict=True))
+    return [values[result] for result in program.outvars]
 
 
 def _apply(equation: Any, operands: list[Any]) -> list[Any]:
     primitive, params = equation.primitive, equation.params
     if primitive.name == "optimization_barrier":  # a hint to XLA alone
         return operands
+    if primitive.name == "custom_vjp_call":  # its own gradient is of no use here, and it may pad
+        return _evaluate(params["call_jaxpr"], operands)
     if primitive.name == "pad":  # with N open, jax2onnx converts jnp.pad but not the primitive
         (array, value), edges = operands, params["padding_config"]
         if all(low >= 0 and high >= 0 and not interior for low, high, interior in edges):
