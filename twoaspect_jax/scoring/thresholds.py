@@ -48,8 +48,6 @@ class Thresholds:
 
     def for_videos(self, videos: np.ndarray) -> np.ndarray:
         """[rows, AUs]."""
-        if not self.fold_of_video:
-            return np.tile(self.au, (len(videos), 1))
         names, index = np.unique(videos, return_inverse=True)
         folds = [self.fold_of_video.get(_hash(name), -1) for name in names]
         return np.array([*self.without_fold, self.au])[folds][index]

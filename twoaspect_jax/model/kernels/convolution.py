@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array, lax
 
-from twoaspect_jax.model.kernels.depthwise import Padding, Strides, convolve_depthwise
+from twoaspect_jax.model.kernels.depthwise import Padding, Strides, convolve_depthwise, pad_map
 from twoaspect_jax.model.kernels.pooling import pad_by_one, windows
 
 LAYOUT = "NHWC", "HWIO", "NHWC"
@@ -58,8 +58,7 @@ def _edges(x: Array, kernel: Array, strides: Strides, padding: Any) -> Padding:
 
 def _patches(x: Array, kernel: Array, strides: Strides, padding: Padding) -> Array:
     """Each window's pixels, along the channels."""
-    padded = lax.pad(x, jnp.zeros((), x.dtype), [(*p, 0) for p in ((0, 0), *padding, (0, 0))])
-    return jnp.concatenate(windows(padded, kernel.shape[:2], strides), axis=-1)
+    return jnp.concatenate(windows(pad_map(x, padding), kernel.shape[:2], strides), axis=-1)
 
 
 def plain_convolve(x: Array, kernel: Array, strides: Strides, padding: Padding) -> Array:

@@ -12,7 +12,7 @@ Strides = tuple[int, ...]
 Padding = tuple[tuple[int, int], ...]  # before and after, for rows and for columns
 
 
-def _pad(x: Array, padding: Padding, strides: Strides = (1, 1)) -> Array:
+def pad_map(x: Array, padding: Padding, strides: Strides = (1, 1)) -> Array:
     """With `strides`, zeros also go between the pixels."""
     edges = [(*sides, stride - 1) for sides, stride in zip(padding, strides, strict=True)]
     return lax.pad(x, jnp.zeros((), x.dtype), [(0, 0, 0), *edges, (0, 0, 0)])
@@ -27,13 +27,13 @@ def _weighted_views(padded: Array, kernel: Array, strides: Strides) -> Array:
 @partial(jax.custom_vjp, nondiff_argnums=(2, 3))
 def convolve_depthwise(x: Array, kernel: Array, strides: Strides, padding: Padding) -> Array:
     """By a [rows, columns, 1, channels] kernel."""
-    return _weighted_views(_pad(x, padding), kernel, strides)
+    return _weighted_views(pad_map(x, padding), kernel, strides)
 
 
 def _forward(
     x: Array, kernel: Array, strides: Strides, padding: Padding
 ) -> tuple[Array, tuple[Array, Array]]:
-    return _weighted_views(_pad(x, padding), kernel, strides), (x, kernel)
+    return _weighted_views(pad_map(x, padding), kernel, strides), (x, kernel)
 
 
 @partial(jax.jit, static_argnums=(0, 1))  # layers of one shape are traced once
@@ -45,7 +45,7 @@ def _backward(
     # One frame's products stay in the cache; a whole batch's would not.
     def add_frame(total: Array, frame: tuple[Array, Array]) -> tuple[Array, None]:
         pixels, pixel_grads = (part[None].astype(jnp.float32) for part in frame)
-        views = windows(_pad(pixels, padding), kernel.shape[:2], strides)
+        views = windows(pad_map(pixels, padding), kernel.shape[:2], strides)
         products = jnp.stack([view * pixel_grads for view in views])
         return total + products.reshape(len(views), -1, x.shape[-1]).sum(axis=1), None
 
@@ -59,7 +59,7 @@ def _backward(
             kernel.shape[:2], padding, strides, x.shape[1:3], grad.shape[1:3], strict=True
         )
     )
-    x_grad = _weighted_views(_pad(grad, rest, strides), kernel[::-1, ::-1], (1, 1))
+    x_grad = _weighted_views(pad_map(grad, rest, strides), kernel[::-1, ::-1], (1, 1))
     return x_grad, total.reshape(kernel.shape).astype(kernel.dtype)
 
 
