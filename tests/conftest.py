@@ -10,7 +10,9 @@ from hypothesis import settings
 settings.register_profile("seeded", derandomize=True, max_examples=40, deadline=None, database=None)
 settings.load_profile("seeded")
 # Most of the tests' time is compilation, which this cuts. Commands that they start inherit it.
-os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+os.environ.setdefault(
+    "XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_cpu_opt_preset=FAST_COMPILE"
+)
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 

@@ -86,6 +86,20 @@ def test_depthwise_convolution(size, options):
     assert_same_value_and_gradients(call_installed, call, layer, normal(3, 13, 14, 4))
 
 
+@pytest.mark.parametrize(
+    ("inputs", "outputs", "options"),
+    [
+        (5, (2, 3), {}),
+        ((4, 5), 3, {"axis": (-2, -1)}),
+        (4, 3, {"axis": 1}),
+        (5, 3, {"batch_axis": {0: 2}}),
+    ],
+)
+def test_linear_layers(inputs, outputs, options):
+    layer = random_layer(nnx.LinearGeneral, inputs, outputs, **options)
+    assert_same_value_and_gradients(call_installed, call, layer, normal(2, 4, 5))
+
+
 def test_attention():
     layer = random_layer(nnx.MultiHeadAttention, 2, 8, decode=False, use_bias=False)
     layer = jax.tree.map(lambda array: array - 0.75, layer)
@@ -151,13 +165,15 @@ def test_max_pool(size, ties):
 
 
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
-@pytest.mark.parametrize("form", ["plain", "silu", "depthwise", "pooled", "max", "average"])
+@pytest.mark.parametrize(
+    "form", ["plain", "silu", "depthwise", "pooled", "max", "average", "small"]
+)
 def test_own_gradients_in_half_precision(form, dtype):
     """Against automatic differentiation in float32, where nothing before a kink is rounded."""
     options = {"silu": {"activation": nnx.silu}, "depthwise": {"groups": 4}}.get(form, {})
     block = random_layer(ConvBlock, 4, 4, (3, 3), **options)
     block.conv.kernel = nnx.Param(rng.integers(-1, 2, block.conv.kernel.shape).astype(np.float32))
-    x = rng.integers(-3, 4, (4, 9, 10, 4)).astype(np.float32)
+    x = rng.integers(-3, 4, (4, 9, 5 if form == "small" else 10, 4)).astype(np.float32)
     max_pool = partial(nnx.max_pool, window_shape=(3, 3), strides=(2, 2))
     average_pool = partial(nnx.avg_pool, window_shape=(3, 3), padding="SAME")
     pools = {

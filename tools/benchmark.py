@@ -8,7 +8,7 @@ import json
 import os
 import sys
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
 from importlib import import_module, metadata
@@ -16,7 +16,7 @@ from pathlib import Path
 from statistics import mean, median
 from typing import Any
 
-from benchmarks.race import Contender, Job, race
+from benchmarks.race import Contender, Job, race, run_apart
 
 from twoaspect_jax.reports.tables import text_table
 
@@ -60,9 +60,10 @@ class Benchmark:
         self.spreads: dict[str, list[float]] = {}
         self.contenders: dict[str, dict[str, Any]] = {}
 
-    def race(self, setups: dict[str, Callable[[], Job]]) -> list[Contender]:
+    def race(self, *contenders: Contender) -> Sequence[Contender]:
         with ExitStack() as running:
-            contenders = [running.enter_context(Contender(*entry)) for entry in setups.items()]
+            for contender in contenders:
+                running.enter_context(contender)
             race(contenders, self.options.rounds)
         for c in contenders:
             self.contenders[c.name] = {
@@ -81,31 +82,30 @@ class Benchmark:
 
         def rate(entry: Entry) -> float:
             if (task, entry) not in self.tried:
-                name, setup = self.pytorch(task, entry)
+                contender = self.pytorch(task, entry)
                 try:
-                    with Contender(f"{name}, to try it", setup) as contender:
+                    with contender:
                         self.tried[task, entry] = max(contender.take_turn() for _ in range(2))
                 except EOFError:
-                    sys.exit(f"{name} failed. Without a compiler, use --compile off.")
+                    sys.exit(f"{contender.name} failed. Without a compiler, use --compile off.")
                 print(f"  {self.tried[task, entry]:.1f} frames/s", file=sys.stderr)
             return self.tried[task, entry]
 
         return max(entries, key=rate) if len(entries) > 1 else entries[0]
 
-    def pytorch(self, task: str, entry: Entry) -> tuple[str, Callable[[], Job]]:
+    def pytorch(self, task: str, entry: Entry) -> Contender:
         frames, tuning = entry
-        name = f"{task}: {tuning}, {frames} frames"
-        return name, partial(job, "pytorch", task, self.options.backbone, frames, tuning)
+        setup = partial(job, "pytorch", task, self.options.backbone, frames, tuning)
+        return Contender(f"{task}: {tuning}, {frames} frames", setup, huge_pages=tuning.tuned)
 
     def model(self, task: str, name: str, sizes: Sequence[int]) -> None:
         """Against plain PyTorch and the fastest tuning, each at the best of these batch sizes."""
         _, best = self.fastest(task, [(sizes[0], tuning) for tuning in self.tunings])
-        setups: dict[str, Callable[[], Job]] = {
-            f"{name}: ours": partial(job, "ours", task, self.options.backbone, sizes[0])
-        }
-        for tuning in (self.plain, best):
-            setups.update([self.pytorch(task, self.fastest(task, [(n, tuning) for n in sizes]))])
-        ours, plain, tuned = self.race(setups)
+        setup = partial(job, "ours", task, self.options.backbone, sizes[0])
+        entries = [self.fastest(task, [(n, t) for n in sizes]) for t in (self.plain, best)]
+        ours, plain, tuned = self.race(
+            Contender(f"{name}: ours", setup), *(self.pytorch(task, entry) for entry in entries)
+        )
         self.compare(f"{name}_vs_plain", ours, plain)
         self.compare(f"{name}_vs_tuned", ours, tuned)
         self.figures[f"{name}_memory_vs_plain"] = ours.peak_memory / plain.peak_memory
@@ -120,11 +120,11 @@ class Benchmark:
             self.model("train", "train_64", [64])
 
     def loader(self) -> None:
-        sides = {"loader: ours": "ours", "loader: plain": "pytorch"}
-        setups = {
-            n: partial(job, side, "loader", drawn(60), self.frames) for n, side in sides.items()
-        }
-        self.compare("loader_vs_plain", *self.race(dict(setups)))
+        ours, plain = (
+            partial(job, side, "loader", drawn(60), self.frames) for side in ("ours", "pytorch")
+        )
+        pair = Contender("loader: ours", ours), Contender("loader: plain", plain, huge_pages=False)
+        self.compare("loader_vs_plain", *self.race(*pair))
 
     def runs(self) -> None:
         from benchmarks import runs
@@ -142,7 +142,7 @@ class Benchmark:
         from benchmarks import host, runs
 
         root = runs.linked_folder(drawn(60), self.scratch / "paper-size", host.PAPER_ROWS)
-        first, *later, _ = host.epoch_seconds(root, self.scratch / "host", epochs=20)
+        first, *later, _ = run_apart(host.epoch_seconds, root, self.scratch / "host", 20)
         self.figures["host_seconds_first_epoch"] = first
         self.figures["host_seconds_an_epoch"] = mean(later)  # the last one waits for its save
 
@@ -164,11 +164,11 @@ class Benchmark:
         write_model_folder(paper_model(backbone), model)
         files = model, self.options.video, self.options.detector
         command, bare, stream = self.race(
-            {
-                "video: the command": partial(job, "ours", "predict_command", *files),
-                "video: the bare model": partial(job, "ours", "infer", backbone, self.frames),
-                "video: a stream": partial(job, "ours", "streamed_frame", *files),
-            }
+            Contender("video: the command", partial(job, "ours", "predict_command", *files)),
+            Contender(
+                "video: the bare model", partial(job, "ours", "infer", backbone, self.frames)
+            ),
+            Contender("video: a stream", partial(job, "ours", "streamed_frame", *files)),
         )
         self.compare("predict_vs_bare_model", command, bare)
         self.figures["streamed_frame_milliseconds"] = 1000 / median(stream.rates)

@@ -7,7 +7,6 @@ import argparse
 import os
 import tempfile
 from collections import Counter
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -55,10 +54,14 @@ def optimise(lowered: Lowered) -> tuple[str, Any]:
     if "__cudnn$fmha" not in (text := lowered.as_text()) and "CustomSPMDPartitioning" not in text:
         compiled = lowered.compile()
         return compiled.as_text() or "", compiled.memory_analysis()
+    dumps = f"*.after_{LAST_PASS}.*"
     with tempfile.TemporaryDirectory() as folder:
-        with suppress(jax.errors.JaxRuntimeError):
+        try:
             lowered.compile({"xla_dump_to": folder, "xla_dump_hlo_pass_re": LAST_PASS})
-        return max(Path(folder).glob(f"*.after_{LAST_PASS}.*")).read_text(), None
+        except jax.errors.JaxRuntimeError:
+            if not any(Path(folder).glob(dumps)):  # it failed before that
+                raise
+        return max(Path(folder).glob(dumps)).read_text(), None
 
 
 def describe_memory(memory: Any, gpu: GPU) -> str:

@@ -1,8 +1,10 @@
 """What a device can do."""
 
+from types import SimpleNamespace
 from typing import Any
 
 VOLTA, AMPERE = 7, 8  # NVIDIA's generations that brought tensor cores (V100, T4), and then bf16
+PORTABLE = SimpleNamespace(platform="")  # stands for a device of which nothing is known
 
 
 def nvidia_generation(device: Any) -> int:

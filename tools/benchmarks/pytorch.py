@@ -23,21 +23,21 @@ class Tuning:
     """The default is plain PyTorch."""
 
     tuned: bool = False  # channels-last, fused Adam, TF32 and cuDNN's search
-    bf16: bool = False
+    half: str = ""  # the type that autocast uses
     compile: str = ""  # torch.compile's mode
 
     def __str__(self) -> str:
-        parts = "channels-last", "bf16" * self.bf16, self.compile and f"compile {self.compile}"
+        parts = "channels-last", self.half, self.compile and f"compile {self.compile}"
         return ", ".join(filter(None, parts)) if self.tuned else "plain"
 
 
 def candidates(modes: Sequence[str]) -> list[Tuning]:
-    """Emulated bf16 is many times slower than float32, which on a GPU cannot match native bf16."""
+    """Emulated bf16 is many times slower than float32, which on a GPU is the slower one."""
     if DEVICE == "cuda":
-        precisions = [torch.cuda.is_bf16_supported(False)]
+        precisions = ["bfloat16" if torch.cuda.is_bf16_supported(False) else "float16"]
     else:
-        precisions = [False, True] if torch.ops.mkldnn._is_mkldnn_bf16_supported() else [False]
-    return [Tuning(True, bf16, mode.replace("off", "")) for bf16 in precisions for mode in modes]
+        precisions = ["", "bfloat16"] if torch.ops.mkldnn._is_mkldnn_bf16_supported() else [""]
+    return [Tuning(True, half, mode.replace("off", "")) for half in precisions for mode in modes]
 
 
 def _set_up(backbone: str, frames: int, tuning: Tuning) -> tuple[Any, Any, Any]:
@@ -49,7 +49,8 @@ def _set_up(backbone: str, frames: int, tuning: Tuning) -> tuple[Any, Any, Any]:
         images = images.contiguous(memory_format=torch.channels_last)
     if tuning.compile:
         model.compile(mode=tuning.compile)
-    return model, images, torch.autocast(DEVICE, torch.bfloat16, tuning.bf16)
+    half = getattr(torch, tuning.half or "bfloat16")
+    return model, images, torch.autocast(DEVICE, half, enabled=bool(tuning.half))
 
 
 def _job(run: Any, frames: int) -> Job:

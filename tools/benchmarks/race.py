@@ -5,7 +5,8 @@ import os
 import resource
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from typing import Any
@@ -35,6 +36,7 @@ class Job:
 class Contender:
     name: str
     setup: Callable[[], Job]
+    huge_pages: bool = True  # as the commands have
     rates: list[float] = field(default_factory=list)  # frames/s, one a turn
     first_call_seconds: float = 0.0  # mostly compilation
     peak_memory: int = 0
@@ -44,8 +46,7 @@ class Contender:
         context = multiprocessing.get_context("spawn")
         self._pipe, theirs = context.Pipe()
         self._process = context.Process(target=_serve, args=(self.setup, theirs))
-        # The commands ask for huge pages, so tuned PyTorch has them too.
-        with patch.dict(os.environ, {} if "plain" in self.name else HUGE_PAGES):
+        with patch.dict(os.environ, HUGE_PAGES if self.huge_pages else {}):
             self._process.start()
         theirs.close()
         self.first_call_seconds = self._pipe.recv()  # EOFError if the contender failed
@@ -61,7 +62,14 @@ class Contender:
         self._process.join()
 
 
-def race(contenders: list[Contender], rounds: int) -> None:
+def run_apart[Result](work: Callable[..., Result], *arguments: Any) -> Result:
+    """In a process like a command's, with huge pages."""
+    context = multiprocessing.get_context("spawn")
+    with patch.dict(os.environ, HUGE_PAGES), ProcessPoolExecutor(1, context) as pool:
+        return pool.submit(work, *arguments).result()
+
+
+def race(contenders: Sequence[Contender], rounds: int) -> None:
     for number in range(rounds):
         for contender in contenders[:: -1 if number % 2 else 1]:
             contender.rates.append(contender.take_turn())

@@ -4,17 +4,16 @@ import json
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
 from jax import Array
 
 from twoaspect_jax.errors import UserError, one_line
+from twoaspect_jax.hardware import PORTABLE
 from twoaspect_jax.inference.onnx_primitives import as_primitives
 from twoaspect_jax.inference.predictor import ensemble_weights, to_outputs
 from twoaspect_jax.inference.programs import face_maps, map_stages
 from twoaspect_jax.labels import FACE_SIZE
 from twoaspect_jax.model.assembly import assemble
 from twoaspect_jax.model.folding import fold_batch_norm
-from twoaspect_jax.model.kernels.convolution import accelerator_convolution, cpu_convolution
 from twoaspect_jax.model.smoothing import advance
 from twoaspect_jax.weights.saved import SavedModel
 
@@ -25,10 +24,7 @@ def onnx_graph(saved: SavedModel) -> bytes:
         import jax2onnx
     except ImportError:
         raise UserError("--onnx needs the `onnx` extra; install it and try again.") from None
-    model = assemble(saved.spec, jax.device_put(saved.weights))
-    for _, layer in nnx.iter_modules(model):
-        if isinstance(layer, nnx.Conv) and layer.conv_general_dilated is cpu_convolution:
-            layer.conv_general_dilated = accelerator_convolution  # ONNX has convolutions of its own
+    model = assemble(saved.spec, jax.device_put(saved.weights), device=PORTABLE)
     fold_batch_norm(model)
     label_set = saved.spec.label_set
 

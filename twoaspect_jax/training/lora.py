@@ -14,6 +14,7 @@ from flax import nnx
 from jax import Array
 
 from twoaspect_jax.model.assembly import BACKBONE, Weights, path_name
+from twoaspect_jax.model.kernels.linear import as_matrices
 from twoaspect_jax.model.network import TwoAspect
 
 DOWN, UP = "/lora_a", "/lora_b"  # after a kernel's path
@@ -70,9 +71,9 @@ def attach(model: TwoAspect, params: Weights) -> None:
 def _dot_general(down: Array, up: Array, x: Array, kernel: Array, axes: Any, **_: Any) -> Array:
     """Flax's linear layers multiply x's last axes by the kernel's first."""
     (contracted, _kernels), _batches = axes
-    rows, matrix = x.reshape(-1, len(down)), jax.lax.stop_gradient(kernel).reshape(len(down), -1)
-    y = _product(rows, matrix, down.astype(x.dtype), up.astype(x.dtype))
-    return y.reshape(*x.shape[: -len(contracted)], *kernel.shape[len(contracted) :])
+    down, up = down.astype(x.dtype), up.astype(x.dtype)
+    merged = jax.lax.stop_gradient(kernel)
+    return as_matrices(partial(_product, down=down, up=up), x, merged, len(contracted))
 
 
 @jax.custom_vjp

@@ -16,6 +16,7 @@ from twoaspect_jax.model.kernels.convolution import (
     convolve_together,
     cpu_convolution,
 )
+from twoaspect_jax.model.kernels.linear import matrix_product
 from twoaspect_jax.model.kernels.pooling import average_pool, max_pool
 from twoaspect_jax.model.kernels.transformer import dot_product_attention, fused_attention, gelu
 
@@ -33,7 +34,8 @@ __all__ = [
 
 def install(model: nnx.Module, device: Any) -> None:
     """Puts the device's kernels behind a model's stock layers, through their hooks."""
-    convolution = cpu_convolution if device.platform == "cpu" else accelerator_convolution
+    on_cpu = device.platform == "cpu"
+    convolution = cpu_convolution if on_cpu else accelerator_convolution
     attention = fused_attention if nvidia_generation(device) >= AMPERE else dot_product_attention
     layer: Any
     for _, layer in nnx.iter_modules(model):
@@ -41,3 +43,6 @@ def install(model: nnx.Module, device: Any) -> None:
             layer.conv_general_dilated = convolution
         if getattr(layer, "attention_fn", None) is nnx.dot_product_attention:
             layer.attention_fn = attention
+        linear = isinstance(layer, nnx.Linear | nnx.LinearGeneral)
+        if on_cpu and linear and layer.dot_general in (None, lax.dot_general):
+            layer.dot_general = matrix_product

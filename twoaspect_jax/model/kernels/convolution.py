@@ -23,8 +23,8 @@ def accelerator_convolution(
     x: Array, kernel: Array, strides: Any, padding: Any, **rest: Any
 ) -> Array:
     """What an nnx.Conv calls in place of lax's, which still does all whose windows overlap."""
-    tiled = rest["feature_group_count"] == 1 and tuple(strides) == kernel.shape[:2]
-    if tiled and _is_plain(x, rest) and _edges(x, kernel, strides, padding) == NO_PADDING:
+    dense = _is_plain(x, rest) and rest["feature_group_count"] == 1
+    if dense and _is_tiled(kernel, strides, _edges(x, kernel, strides, padding)):
         return convolve_patches(x, kernel)
     return lax.conv_general_dilated(x, kernel, strides, padding, **rest)
 
@@ -36,7 +36,7 @@ def cpu_convolution(x: Array, kernel: Array, strides: Any, padding: Any, **rest:
         edges = _edges(x, kernel, strides, padding)
         if 1 < groups == x.shape[-1] == kernel.shape[-1]:
             return convolve_depthwise(x, kernel, tuple(strides), edges)
-        if groups == 1 and (edges != NO_PADDING or tuple(strides) != kernel.shape[:2]):
+        if groups == 1 and not _is_tiled(kernel, strides, edges):
             if x.shape[1] * x.shape[2] <= SMALL_MAP:
                 patches = _patches(x, kernel, tuple(strides), edges)
                 return convolve_patches(patches, kernel.reshape(1, 1, -1, kernel.shape[-1]))
@@ -48,6 +48,10 @@ def _is_plain(x: Array, options: dict[str, Any]) -> bool:
     undilated = options["lhs_dilation"] == options["rhs_dilation"] == (1, 1)
     own_precision = options["precision"] or options.get("preferred_element_type")
     return x.ndim == 4 and undilated and not own_precision
+
+
+def _is_tiled(kernel: Array, strides: Strides, padding: Padding) -> bool:
+    return padding == NO_PADDING and tuple(strides) == kernel.shape[:2]
 
 
 def _edges(x: Array, kernel: Array, strides: Strides, padding: Any) -> Padding:
