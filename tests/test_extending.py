@@ -90,7 +90,7 @@ def test_the_pages_snippets_run(workdir, data, detector, real_faces, tmp_path, m
     for name, target in links.items():
         (tmp_path / name).symlink_to(target)
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("twoaspect_jax.inference.detection.default_detector", lambda: detector)
+    monkeypatch.setattr("twoaspect_jax.inference.yunet.default_detector", lambda: detector)
     names = {}
     for snippet in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
         exec(snippet, names)

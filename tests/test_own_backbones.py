@@ -115,7 +115,7 @@ def test_stock_layers_take_the_precision_and_can_be_rematerialised(own_code):
     assert re.search("remat|checkpoint", program(*recomputed))
     assert not re.search("remat|checkpoint", program(*plain))
     half = program(*set_up(tiny_config("", **OWN, train__precision="bfloat16")))
-    assert "bf16[16,3,3,8] = dot_general" in half
+    assert "bf16[144,8] = dot_general" in half
 
 
 class Assorted(nnx.Module):

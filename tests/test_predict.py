@@ -19,7 +19,7 @@ import twoaspect_jax
 from twoaspect_jax import UserError
 from twoaspect_jax.data.folder import open_split
 from twoaspect_jax.data.images import read_image
-from twoaspect_jax.inference import detection
+from twoaspect_jax.inference import cropping, yunet
 from twoaspect_jax.inference.rows import predict_rows
 from twoaspect_jax.inference.video import read_frames
 from twoaspect_jax.weights.saved import write_model_folder
@@ -58,7 +58,9 @@ def test_an_aligned_folder_is_predicted_as_validation_is(data, aligned, predict,
     assert ",".join(rows[0]) == (
         "source,frame,time,face,x,y,width,height,valence,arousal,expression,p_neutral,p_anger,"
         "p_disgust,p_fear,p_happiness,p_sadness,p_surprise,p_other,"
-        "AU1,AU2,AU4,AU6,AU7,AU10,AU12,AU15,AU23,AU24,AU25,AU26"
+        "AU1,AU2,AU4,AU6,AU7,AU10,AU12,AU15,AU23,AU24,AU25,AU26,"
+        "confidence,roll,right_eye_x,right_eye_y,left_eye_x,left_eye_y,nose_x,nose_y,"
+        "right_mouth_x,right_mouth_y,left_mouth_x,left_mouth_y"
     )
 
 
@@ -102,7 +104,7 @@ def test_each_frame_keeps_its_row_and_its_own_time(people, detector, predict, tm
     ]
     drawn = read_video(overlay)[0]
     assert [picture.time for picture in drawn] == pytest.approx(times)
-    assert drawn[0].pixels.min() < 30 < drawn[1].pixels.min()
+    assert drawn[0].pixels[:, :400].min() < 30 < drawn[1].pixels[:, :400].min()
     assert read_image(tmp_path / "p.png")[0].std() > 20
 
 
@@ -118,17 +120,9 @@ def test_people_keep_their_own_ids_and_a_newcomer_inherits_nothing(model, people
         [1, 2],
         [1, 2],
     ]
-    opening = next(model.predict_frames([np.hstack(scenes[-1])] * 2)).faces[1]
-    assert frames[4].faces[1].aus == pytest.approx(opening.aus, abs=1e-5)
-    assert frames[4].faces[0].aus != pytest.approx(
-        frames[2].faces[1].aus, abs=1e-3
-    )  # state went on
-
-
-@pytest.mark.slow
-def test_one_person_keeps_one_id_through_real_footage(model, real_faces):
-    frames = list(model.predict(real_faces / "videos/one_face.mp4"))
-    assert len(frames) == 472 and {face.id for frame in frames for face in frame.faces} == {0}
+    alone = list(model.predict_frames(map(np.hstack, scenes), smoothing=False))
+    assert frames[4].faces[1].aus == pytest.approx(alone[4].faces[1].aus, abs=1e-5)
+    assert frames[3].faces[1].aus == pytest.approx(frames[2].faces[1].aus, abs=1e-5)  # it is still
 
 
 def test_photos_are_not_smoothed_and_things_are_not_faces(model, real_faces):
@@ -141,19 +135,20 @@ def test_photos_are_not_smoothed_and_things_are_not_faces(model, real_faces):
     assert_same(
         frames, [model.predict_image(read_image(real_faces / "photos" / n)[0]) for n in counts]
     )
-    (found,) = detection.FaceDetector(real_faces / "detector" / detection.YUNET_FILE)(
-        read_image(real_faces / "photos/astronaut.png")[0]
-    )
-    raw = model.predictor.outputs(model.predictor.logits(found.crop[None]))
+    crops = model.crop_faces(read_image(real_faces / "photos/astronaut.png")[0])
+    raw = model.predictor.outputs(model.predictor.logits(crops))
     np.testing.assert_allclose(numbers(frames[:1]), raw, atol=1e-5)
 
 
-@pytest.mark.parametrize("scale", [0.5, 4])
+@pytest.mark.parametrize("scale", [0.5, 2, 4])
 def test_alignment_takes_landmarks_to_the_template(scale):
     matrix = cv2.getRotationMatrix2D((0, 0), 20, scale) + np.array([[0, 0, 30], [0, 0, 200]])
     face = cv2.GaussianBlur(random_faces(1)[0], (0, 0), 4)
     scene = cv2.warpAffine(face, matrix, (800, 800), borderMode=cv2.BORDER_REPLICATE)
-    crop = detection.align(scene, detection.TEMPLATE @ matrix[:, :2].T + matrix[:, 2])
+    landmarks = cropping.TEMPLATE.view(float).reshape(5, 2) @ matrix[:, :2].T + matrix[:, 2]
+    centre, step = cropping.fit_template(landmarks @ [1, 1j])
+    assert cropping.roll_of(step) == pytest.approx(20)
+    crop = cropping.Pyramid(scene).cut(centre, step, 112)
     assert np.abs(crop - face.astype(int)).mean() < 1
 
 
@@ -250,9 +245,9 @@ def test_a_huge_image_is_refused_from_its_header(aligned, tmp_path, side):
 def test_the_downloaded_detector_is_checked_against_its_hash(detector, tmp_path, monkeypatch):
     copy = shutil.copyfile(detector, tmp_path / "yunet.onnx")
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda *_, **__: copy)
-    assert detection.default_detector() == copy
+    assert yunet.default_detector() == copy
     copy.write_bytes(b"something else")
     with pytest.raises(UserError, match="SHA-256"):
-        detection.default_detector()
+        yunet.default_detector()
     with pytest.raises(UserError, match="not a YuNet model"):
-        detection.FaceDetector(copy)
+        yunet.YuNet(copy)

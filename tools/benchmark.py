@@ -205,7 +205,7 @@ def main() -> None:
     parser.add_argument("--detector", type=Path, help="a local YuNet file, for --video")
     options = parser.parse_args()
     if options.video and not options.detector:
-        from twoaspect_jax.inference.detection import default_detector
+        from twoaspect_jax.inference.yunet import default_detector
 
         options.detector = default_detector()
 

@@ -9,7 +9,7 @@ import textwrap
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-PROBLEMS_SHOWN = 10
+PROBLEMS_SHOWN, NAMED = 10, 5
 
 
 class UserError(Exception):
@@ -22,6 +22,12 @@ def abridge(problems: Sequence[str]) -> str:
     if len(problems) > PROBLEMS_SHOWN:
         lines.append(f"... and {len(problems) - PROBLEMS_SHOWN:,} more")
     return "\n".join(lines)
+
+
+def some_of(things: Sequence[object]) -> str:
+    """The first few by name, for a sentence, and the rest by their number."""
+    rest = f" and {len(things) - NAMED:,} more" if len(things) > NAMED else ""
+    return ", ".join(map(str, things[:NAMED])) + rest
 
 
 def one_line(error: BaseException) -> str:

@@ -5,6 +5,7 @@ import hashlib
 import os
 import re
 import shutil
+import sys
 import tempfile
 import uuid
 from collections.abc import Iterator
@@ -16,7 +17,7 @@ from twoaspect_jax.buckets import in_bucket, resolved
 
 PathLike = str | os.PathLike[str]
 
-PLAIN_PATH = re.compile(r"[\w/ .-]+")
+PLAIN_PATH = re.compile(r"([A-Za-z]:)?[\w/ .-]+")
 STREAM_FOLDERS = ("/dev", "/dev/fd", "/proc/self/fd")
 
 
@@ -30,12 +31,22 @@ def cache_folder(kind: str) -> Path:
 def plain_path(folder: Path) -> Path:
     """The folder under an absolute name that Orbax and others cannot take for a pattern."""
     folder = resolved(folder)
-    if in_bucket(folder) or PLAIN_PATH.fullmatch(str(folder)):
+    if in_bucket(folder) or PLAIN_PATH.fullmatch(folder.as_posix()):
         return folder
     link = _links() / hashlib.sha256(os.fsencode(folder)).hexdigest()[:16]
-    if not link.is_symlink():
-        link.symlink_to(folder)
+    if not os.path.lexists(link):
+        _link_folder(link, folder)
     return link
+
+
+def _link_folder(link: Path, folder: Path) -> None:
+    if sys.platform == "win32":  # where a symbolic link needs an administrator
+        import _winapi
+
+        folder.mkdir(parents=True, exist_ok=True)
+        _winapi.CreateJunction(str(folder), str(link))
+    else:
+        link.symlink_to(folder)
 
 
 @cache

@@ -14,8 +14,10 @@ FRAME_RATE = 30.0  # gaps between frames are counted at this rate
 
 TASKS = ("va", "expression", "au")
 VA_NAMES = ("valence", "arousal")
-# A table of predictions begins with these columns, so no label may be called so.
+# A table of predictions begins and ends with these columns, so no label may be called so.
 FACE_COLUMNS = ("source", "frame", "time", "face", "x", "y", "width", "height")
+LANDMARKS = ("right_eye", "left_eye", "nose", "right_mouth", "left_mouth")  # the person's own right
+POSE_COLUMNS = ("confidence", "roll", *(f"{name}_{axis}" for name in LANDMARKS for axis in "xy"))
 
 LONGEST_NAME = 60
 UNSAFE_IN_A_TABLE = re.compile(r'[,;"=@]| \+')
@@ -63,7 +65,7 @@ class LabelSet:
             raise UserError("There is one expression; name two or more, or none.")
         if not self.tasks:
             raise UserError("There is no label; give expressions, action_units or valence_arousal.")
-        taken = {*FACE_COLUMNS, *VA_NAMES, "image", "expression"}
+        taken = {*FACE_COLUMNS, *POSE_COLUMNS, *VA_NAMES, "image", "expression"}
         for name in (*self._expression_columns, *self.action_units):
             if name_key(name) in taken:
                 raise UserError(f"Two columns would be called {name!r}; rename one label.")

@@ -32,12 +32,19 @@ class Kind:
         return cls(name, recognises)
 
 
+OVERLAY_MARK, TIMELINE_MARK = "An overlay by twoaspect", "A timeline by twoaspect"
+DRAWINGS = {  # by how their names end, in a folder of them
+    "-overlay": Kind.marked("an overlay", OVERLAY_MARK),
+    "-timeline": Kind.marked("a timeline", TIMELINE_MARK),
+}
+
+
 def check_outputs(outputs: Sequence[tuple[Path, Kind]], inputs: Iterable[Path] = ()) -> None:
     if len({path.resolve() for path, _ in outputs}) < len(outputs):
         raise UserError("Two outputs have the same name; give each its own.")
-    existing = [path for path, _ in outputs if path.exists()]
+    existing = {_identity(path) for path, _ in outputs if path.exists()}
     for source in inputs if existing else ():
-        if source.exists() and any(source.samefile(path) for path in existing):
+        if source.exists() and _identity(source) in existing:
             raise UserError(f"{source} is an input and would be overwritten; name another output.")
     for path, kind in outputs:
         if path.is_dir():
@@ -59,6 +66,11 @@ def begins_with_line(path: Path, line: str) -> bool:
 
 def holds_data(path: Path) -> bool:
     return path.is_file() and path.stat().st_size > 0
+
+
+def _identity(path: Path) -> tuple[int, int]:
+    status = path.stat()
+    return status.st_dev, status.st_ino
 
 
 def _check_writable(path: Path) -> None:

@@ -9,6 +9,7 @@ from twoaspect_jax.commands import (
     convert,
     evaluate,
     export,
+    import_,
     options,
     predict,
     report,
@@ -20,7 +21,7 @@ from twoaspect_jax.errors import command_line
 from twoaspect_jax.memory import restart_with_huge_pages
 
 # Each has add_arguments and run, and imports anything heavy inside run.
-COMMANDS = (check, evaluate, score, submit, predict, report, export, convert)
+COMMANDS = (import_, check, evaluate, score, submit, predict, report, export, convert)
 RUN_A_MODEL = {"train", "evaluate", "submit", "predict", "report"}
 
 
@@ -50,7 +51,7 @@ def _parser() -> ArgumentParser:
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
     subparsers.add_parser("train", help=train.__doc__)
     for command in COMMANDS:
-        name = command.__name__.rpartition(".")[2]
+        name = command.__name__.rpartition(".")[2].removesuffix("_")
         subparser = subparsers.add_parser(name, help=command.__doc__, description=command.__doc__)
         command.add_arguments(subparser)
         subparser.set_defaults(run=command.run)

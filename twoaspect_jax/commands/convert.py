@@ -14,7 +14,12 @@ TOLD = ("backbone", "mean", "std", "image_size", "interaction", "smoothing", "he
 
 def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("file", type=Path, metavar="PYTORCH_FILE", help=".safetensors, .pth or .ckpt")
+    add(
+        "file",
+        type=Path,
+        metavar="PYTORCH_FILE",
+        help=".safetensors, .pth or .ckpt; or EmotiEffLib's enet_b0_8_va_mtl.onnx",
+    )
     add("--out", type=options.local_path, required=True, metavar="DIR", help="new or empty")
     add("--backbone", metavar="NAME", help="default: the one that every tensor fits")
     options.add_code(parser)

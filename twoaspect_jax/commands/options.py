@@ -1,8 +1,10 @@
 """Arguments that several commands share."""
 
 import logging
+import math
 from argparse import ArgumentParser, ArgumentTypeError, BooleanOptionalAction, Namespace
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -15,13 +17,20 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-MODEL_HELP = "a workdir (its best checkpoint), a model folder or a Hugging Face id"
+MODEL_HELP = "emotieff-b0, a workdir (its best checkpoint), a model folder or a Hugging Face id"
 
 
 def positive(text: str) -> int:
     if not text.isdigit() or int(text) < 1:
         raise ArgumentTypeError(f"{text!r} is not a whole number above 0")
     return int(text)
+
+
+def rate(text: str) -> float:
+    with suppress(ValueError):
+        if 0 < float(text) < math.inf:
+            return float(text)
+    raise ArgumentTypeError(f"{text!r} is not a number above 0")
 
 
 def local_path(text: str) -> Path:
@@ -45,6 +54,20 @@ def add_predictor_options(parser: ArgumentParser) -> None:
     )
     add_precision(parser)
     add_code(parser)
+
+
+def add_detection(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "--detector", type=Path, metavar="FILE", help="a local YuNet file, in place of the download"
+    )
+    add(
+        "--detection-size",
+        type=positive,
+        default=0,
+        metavar="PIXELS",
+        help="search every frame with its longer side at this size; for very small faces",
+    )
 
 
 def add_code(parser: ArgumentParser) -> None:

@@ -1,120 +1,112 @@
 """Predict AUs, expression, valence and arousal for each face in videos, photos and folders."""
 
-import logging
+import hashlib
 from argparse import ArgumentParser, Namespace
 from functools import partial
 from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+import twoaspect_jax
 from twoaspect_jax.commands import options
 from twoaspect_jax.errors import UserError
-from twoaspect_jax.labels import LabelSet
-from twoaspect_jax.outputs import check_outputs, holds_data
-from twoaspect_jax.progress import progress_bar
-from twoaspect_jax.stopping import Interrupted, stop_requests
+from twoaspect_jax.files import is_stream
+from twoaspect_jax.outputs import Kind, check_outputs
+from twoaspect_jax.spreadsheets import write_table
 
 if TYPE_CHECKING:
     from twoaspect_jax.api import Model
     from twoaspect_jax.inference.media import Clip
-    from twoaspect_jax.reports.recording import Output
+    from twoaspect_jax.reports.recording import Recording
+    from twoaspect_jax.weights.saved import SavedModel
 
-log = logging.getLogger(__name__)
+# With the models, these decide what is written.
+DECISIVE = "aligned detector detection_size fps smoothing one_way mirror precision overlay plot"
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", help=f"{options.MODEL_HELP}; more models may follow it")
     add("inputs", nargs="+", metavar="INPUT", help="a video, a photo or a folder")
+    output: dict[str, Any] = {"type": options.local_path}
+    add("--out", **output, required=True, metavar="FILE.csv", help="one row per face per frame")
+    add("--summary", **output, metavar="FILE.csv", help="one row per person per video")
     add(
-        "--out",
-        type=options.local_path,
-        required=True,
-        metavar="FILE.csv",
-        help="one row per face per frame",
+        "--overlay", **output, metavar="PATH", help="the input with results: .mp4, .png or a folder"
     )
-    add("--aligned", action="store_true", help="inputs are face crops; a folder is one sequence")
-    add(
-        "--detector", type=Path, metavar="FILE", help="a local YuNet file, in place of the download"
-    )
-    add(
-        "--detection-size",
-        type=options.positive,
-        default=640,
-        metavar="PIXELS",
-        help="the longer side at which faces are sought; raise it for small faces (640)",
-    )
-    add(
-        "--overlay",
-        type=options.local_path,
-        metavar="FILE",
-        help="the input with results drawn on: .mp4 or .png",
-    )
-    add("--plot", type=options.local_path, metavar="FILE.png", help="a timeline for each face")
+    add("--plot", **output, metavar="PATH", help="a timeline for each face: .png, .pdf or a folder")
+    add("--fps", type=options.rate, metavar="N", help="predict only so many frames a second")
+    add("--no-smoothing", dest="smoothing", action="store_false", help="judge each frame alone")
     add("--one-way", action="store_true", help="smooth forward only, as a live stream does")
+    add("--aligned", action="store_true", help="inputs are face crops; a folder is one sequence")
+    add("--force", action="store_true", help="use a model that knows only drawn faces on others")
+    options.add_detection(parser)
     options.add_predictor_options(parser)
 
 
 def run(arguments: Namespace) -> None:
     from twoaspect_jax.api import Model
+    from twoaspect_jax.inference.results import csv_file, table_kind
+    from twoaspect_jax.reports.batch import Batch
+    from twoaspect_jax.reports.drawings import plan_drawings
+    from twoaspect_jax.reports.recording import Output
 
     names, clips, problems = _sort_out(arguments)
     models = options.load_models(names)
-    outputs = _outputs(arguments, clips, models[0].spec.label_set)
+    label_set = models[0].spec.label_set
+    table = Output(arguments.out, table_kind(label_set), partial(csv_file, label_set))
+    drawings = plan_drawings(clips, label_set, arguments.overlay, arguments.plot, arguments.fps)
+    written = [name for output in chain([table], *drawings.values()) for name in output.names()]
     read = chain(options.model_files(names), *(clip.files for clip in clips))
     read = chain(read, map(Path, arguments.inputs), filter(None, [arguments.detector]))
-    check_outputs([name for output in outputs for name in output.names()], read)
+    check_outputs(written + _summary_names(arguments, models[0]), read)
+
     predictor = options.make_predictor(models, arguments)
-    model = Model(predictor, arguments.aligned, arguments.detector, arguments.detection_size)
+    detection = arguments.detector, arguments.detection_size
+    model = Model(predictor, arguments.aligned, *detection, arguments.force)
+    model.check_suits(clips)
     options.name_untrained(predictor)
-    _record(model, clips, outputs, problems, two_way=not arguments.one_way)
+    predict = partial(
+        model.predict_clips,
+        two_way=not arguments.one_way,
+        fps=arguments.fps,
+        smoothing=arguments.smoothing,
+    )
+    summarise = partial(_summarise, model, arguments) if arguments.summary else None
+    Batch(predict, _settings(models, arguments), table, drawings, problems, summarise).run()
 
 
-def _record(
-    model: "Model", clips: list["Clip"], outputs: list["Output"], problems: list[str], two_way: bool
-) -> None:
-    from twoaspect_jax.api import UnreadInputs
-    from twoaspect_jax.reports.recording import Recording
+def _summary_names(arguments: Namespace, model: "SavedModel") -> list[tuple[Path, Kind]]:
+    if not arguments.summary:
+        return []
+    from twoaspect_jax.inference.summary import summary_kind
+    from twoaspect_jax.reports.recording import partial_name
 
-    table, *drawings = recordings = [Recording(output) for output in outputs]
-    counts = [clip.count_frames() for clip in clips]
-    total = sum(filter(None, counts)) if all(counts) else None
-    finished = False
-    with stop_requests() as stop, progress_bar("Predicting", "frames", total=total) as bar:
-        frames = model.predict_clips(
-            clips, two_way=two_way, on_read=bar.update, stopped=stop.is_set
-        )
-        try:
-            for frame in frames:
-                table.add(frame)
-                if table.failure:
-                    break
-                for drawing in () if stop.is_set() else drawings:  # they would hold up the rows
-                    drawing.add(frame)
-            else:
-                finished = True
-        except UserError as error:
-            problems.append(str(error))
-            finished = isinstance(error, UnreadInputs)
-        except KeyboardInterrupt:
-            stop.set()
-        finally:
-            finished &= not stop.is_set()
-            written = [recording.end(finished, not problems) for recording in recordings]
+    if is_stream(arguments.out):
+        raise UserError("The summary is made from the table; give --out a file.")
+    paths = dict.fromkeys([arguments.summary, partial_name(arguments.summary)])
+    return [(path, summary_kind(model.spec.label_set)) for path in paths]
 
-    problems += [recording.failure for recording in recordings if recording.failure]
-    notes = []
-    for output, file in zip(outputs, written, strict=True):
-        if file and (problems or not finished):
-            notes.append(f"What could be made is in {file}.")
-        if file != output.path and holds_data(output.path):
-            notes.append(f"{output.path} is from an earlier run, and was left as it is.")
-    if stop.is_set():
-        raise Interrupted("\n".join(["Stopped.", *problems, *notes]))
-    if problems:
-        raise UserError("\n".join(problems + notes))
-    for note in notes:
-        log.warning(note)
+
+def _summarise(model: "Model", arguments: Namespace, table: "Recording") -> None:
+    """Where the table replaces no earlier one, neither does its summary."""
+    from twoaspect_jax.inference.summary import whole_videos
+    from twoaspect_jax.reports.recording import partial_name
+
+    if table.written and not table.failure:
+        whole = table.written == table.output.path
+        path = arguments.summary if whole else partial_name(arguments.summary)
+        write_table(path, map(model.summary, whole_videos(table.written, arguments.aligned)))
+
+
+def _settings(models: list["SavedModel"], arguments: Namespace) -> str:
+    digest = hashlib.sha256()
+    for model in models:
+        for name in sorted(model.weights):
+            digest.update(model.weights[name].tobytes())
+    chosen = [getattr(arguments, name) for name in DECISIVE.split()]
+    described = [model.describe() for model in models]
+    return ascii([twoaspect_jax.__version__, digest.hexdigest(), described, chosen])
 
 
 def _sort_out(arguments: Namespace) -> tuple[list[str], list["Clip"], list[str]]:
@@ -139,25 +131,4 @@ def _sort_out(arguments: Namespace) -> tuple[list[str], list["Clip"], list[str]]
             problems.append(str(error))
     if not clips:
         raise UserError("\n".join(problems))
-    return models, clips, problems
-
-
-def _outputs(arguments: Namespace, clips: list["Clip"], label_set: LabelSet) -> list["Output"]:
-    """The table, and then the drawings."""
-    from twoaspect_jax.inference.results import csv_file, table_kind
-    from twoaspect_jax.reports.recording import Output
-
-    outputs = [Output(arguments.out, table_kind(label_set), partial(csv_file, label_set))]
-    if (arguments.overlay or arguments.plot) and len(clips) > 1:
-        raise UserError(
-            f"--overlay and --plot show one video or photo, and there are {len(clips)}."
-        )
-    if arguments.overlay:
-        from twoaspect_jax.reports.overlay_file import overlay_output
-
-        outputs.append(overlay_output(arguments.overlay, clips[0], label_set))
-    if arguments.plot:
-        from twoaspect_jax.reports.timeline_plot import timeline_output
-
-        outputs.append(timeline_output(arguments.plot, label_set))
-    return outputs
+    return models, list(dict.fromkeys(clips)), problems

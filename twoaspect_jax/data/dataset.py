@@ -9,7 +9,8 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +37,8 @@ except Exception as error:
         "Install twoaspect-jax again with pip, which brings versions that work together."
     ) from error
 
+# Windows has no array-record. Parquet files are read whole, so there the faces lie in memory.
+FILE_FORMAT = "array_record" if find_spec("array_record") else "parquet"
 # Parsing a record costs about as much as decoding a face, so neighbours in time share one.
 FACES_PER_RECORD = 16
 RECORDS_PER_SHARD = 256  # the writer holds one shard in memory
@@ -51,7 +54,7 @@ class AlignedFaces(tfds.core.ShardBasedBuilder):
     def __init__(self, split: Split, data_dir: Path):
         self._split = split
         self._problems: list[str] = []
-        super().__init__(data_dir=data_dir, file_format="array_record")
+        super().__init__(data_dir=data_dir, file_format=FILE_FORMAT)
 
     def _info(self) -> Any:
         faces = tfds.features.Tensor(shape=(None,), dtype=np.str_)
@@ -94,8 +97,8 @@ class AlignedFaces(tfds.core.ShardBasedBuilder):
 class _Source(threading.local):
     """One reader for each thread: they are not safe to share."""
 
-    def __init__(self, builder: AlignedFaces, folder: Path):
-        self._records = builder.as_data_source(split="faces")
+    def __init__(self, open_records: Callable[[], Any], folder: Path):
+        self._records = open_records()
         self._folder, self._marked = folder, time.time()
 
     def pack(self, record: int) -> np.ndarray:
@@ -152,7 +155,10 @@ def prepare(split: Split) -> PreparedSplit:
     create = partial(AlignedFaces, distinct)
     builder, folder = cached_builder(create, split.rows.path, fingerprint(distinct))
     version = f"{folder.parent.name}-{folder.name}"
-    return PreparedSplit(split.rows, timeline.index, _Source(builder, folder), version)
+    open_records: Callable[[], Any] = partial(builder.as_data_source, split="faces")
+    if FILE_FORMAT == "parquet":  # which threads can share
+        open_records = cache(open_records)
+    return PreparedSplit(split.rows, timeline.index, _Source(open_records, folder), version)
 
 
 def cached_builder(create: Callable[[Path], Any], source: Path, version: str) -> tuple[Any, Path]:

@@ -15,7 +15,9 @@ from twoaspect_jax.files import cache_folder
 from twoaspect_jax.labels import CHALLENGE
 from twoaspect_jax.progress import progress_bar
 
-VERSION = 1  # raise it when the drawings change, so that cached ones are not used
+VERSION = 2  # raise it when the drawings change, so that cached ones are not used
+# A JPEG comment after the header, by which a drawn face is known wherever it is copied.
+JFIF_END, COMMENT = 20, b"\xff\xfe\x00\x14Drawn by twoaspect"
 
 # By expression: how common it is, its usual valence and arousal, and the AUs that go with it.
 MOODS = (
@@ -43,6 +45,11 @@ def drawn_folder(people: int) -> Path:
             write_dataset(draft, people)
             draft.rename(folder)
     return folder
+
+
+def is_drawn(file: Path) -> bool:
+    with file.open("rb") as content:
+        return content.read(JFIF_END + len(COMMENT)).endswith(COMMENT)
 
 
 def write_dataset(root: Path, people: int) -> None:
@@ -73,7 +80,8 @@ def _write_video(folder: Path, rng: np.random.Generator) -> list[str]:
         hand = rng.uniform(0.2, 0.8) if hands[row] > 1.5 else None
         face = photograph(face, poses[row], hand, person.skin)
         _, encoded = cv2.imencode(".jpg", face[..., ::-1])
-        (folder / f"{frame:05d}.jpg").write_bytes(encoded.tobytes())
+        jpeg = encoded.tobytes()
+        (folder / f"{frame:05d}.jpg").write_bytes(jpeg[:JFIF_END] + COMMENT + jpeg[JFIF_END:])
         line = ",".join(format_row(f"{folder.name}/{frame:05d}.jpg", labels[row].round(3)))
         lines += [line] * (2 if rng.random() < 0.008 else 1)
     return lines

@@ -115,12 +115,12 @@ def as_rgb(image: np.ndarray) -> np.ndarray:
     return np.ascontiguousarray(np.broadcast_to(layers[..., :3], (*image.shape[:2], 3)))
 
 
-def as_face(crop: np.ndarray) -> np.ndarray:
-    """An aligned crop of any size, at the size that the model takes."""
-    if crop.shape[:2] == (FACE_SIZE, FACE_SIZE):
+def as_face(crop: np.ndarray, side: int = FACE_SIZE) -> np.ndarray:
+    """A crop of any size, at the size that the model takes."""
+    if crop.shape[:2] == (side, side):
         return crop
-    method = cv2.INTER_AREA if min(crop.shape[:2]) > FACE_SIZE else cv2.INTER_LINEAR
-    return cv2.resize(crop, (FACE_SIZE, FACE_SIZE), interpolation=method)
+    method = cv2.INTER_AREA if min(crop.shape[:2]) > side else cv2.INTER_LINEAR
+    return cv2.resize(crop, (side, side), interpolation=method)
 
 
 def read_face(path: Path) -> np.ndarray:

@@ -30,7 +30,7 @@ class LabelledFaces(tfds.core.ShardBasedBuilder):
 
     def __init__(self, split: PreparedSplit, split_name: str, data_dir: Path):
         self._split, self._split_name = split[time_order(split.rows)], split_name
-        super().__init__(data_dir=data_dir, file_format="array_record")
+        super().__init__(data_dir=data_dir, file_format=dataset.FILE_FORMAT)
 
     def _info(self) -> Any:
         label_set = self._split.rows.label_set

@@ -1,91 +1,130 @@
-"""Finds faces with YuNet, and aligns them as s-Aff-Wild2's crops are assumed to be."""
+"""Finds faces: a scan of the picture says where to look, and a close, upright window what is there.
 
-from dataclasses import dataclass
-from pathlib import Path
+In a video, each face keeps its window from frame to frame, so only newcomers need a scan.
+"""
 
-import cv2
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
 import numpy as np
 
-from twoaspect_jax.data.images import as_face
-from twoaspect_jax.errors import UserError
-from twoaspect_jax.labels import FACE_SIZE
-from twoaspect_jax.weights import hub
+from twoaspect_jax.inference.cropping import Pyramid, roll_of, turned_by
+from twoaspect_jax.inference.symmetry import tilt
+from twoaspect_jax.inference.yunet import YuNet
 
-YUNET_REPOSITORY, YUNET_FILE = "opencv/face_detection_yunet", "face_detection_yunet_2023mar.onnx"
-YUNET_SHA256 = "8f2383e4dd3cfbb4553ea8718107fc0423210dc964f9f4280604804ed2552fa4"
-DETECTION_SIZE = 640  # longer pictures are shrunk to this: YuNet finds faces of 10 to 300 px
-CONFIDENCE = 0.8
-# Where the eyes, the nose and the mouth's corners lie in a crop.
-TEMPLATE = np.array(
-    [
-        (38.2946, 51.6963),
-        (73.5318, 51.5014),
-        (56.0252, 71.7366),
-        (41.5493, 92.3655),
-        (70.7299, 92.2041),
-    ]
-)
+WINDOW, FACE_HEIGHT = 128, 80  # pixels
+MIDDLE = (WINDOW - 1) * (0.5 + 0.5j)
+# YuNet's scores. Faces that lie on their side or upside down get up to 0.89.
+CONFIDENT, CONFIDENT_IF_TURNED, SURELY_UPRIGHT, WORTH_A_QUICK_LOOK = 0.8, 0.88, 0.91, 0.7
+TURNS = (45, -45, 90, -90, 135, -135, 180)
+QUICK_SCAN, FINE_SCANS = 320, (640, 1600)  # the picture's longer side
+FINE_SCAN_INTERVAL = 15  # frames at 30 a second
+# A window stays while its face is this near its middle, so that a still face's crop stays still.
+SLACK, SLACK_DEGREES = 0.1, 4
 
-Box = tuple[float, float, float, float]  # x, y, width and height in the upright picture
+
+@dataclass(frozen=True)
+class Window:
+    centre: complex
+    step: complex  # from one of its pixels to the next on the right, in the picture's
 
 
 @dataclass(frozen=True)
 class Detection:
-    box: Box
-    crop: np.ndarray  # uint8 RGB [112, 112, 3]
+    """In the picture's pixels, as x + iy."""
+
+    confidence: float
+    centre: complex
+    size: complex  # its width and height, were it upright
+    landmarks: np.ndarray
+    window: Window
+
+    def holds(self, point: complex) -> bool:
+        return abs(point - self.centre) < 0.4 * self.size.imag
 
 
-def whole_picture(pixels: np.ndarray) -> list[Detection]:
-    """In place of a detector, for pictures that are aligned crops already."""
-    crop = as_face(pixels).copy()  # it waits for a batch, and a camera may reuse its buffer
-    return [Detection((0, 0, pixels.shape[1], pixels.shape[0]), crop)]
+class FaceFinder:
+    """For one photo, or for the frames of one video. With `scan_size`, each gets a fine scan."""
 
+    def __init__(self, yunet: YuNet, scan_size: int = 0):
+        self._yunet, self._scan_size = yunet, scan_size
+        self._followed: list[Detection] = []
+        self._lost: list[Detection] = []  # since the last fine scan
+        self._scanned_at = -math.inf
 
-def default_detector() -> Path:
-    hint = "give a local copy with --detector"
-    return hub.download(YUNET_REPOSITORY, YUNET_FILE, hint, sha256=YUNET_SHA256)
+    def __call__(self, picture: Pyramid, clock: float) -> list[Detection]:
+        """From left to right."""
+        due = clock - self._scanned_at >= FINE_SCAN_INTERVAL - 1e-6
+        look = self._look_every_way if due else self._look
+        again = [(face, look(picture, face.window)) for face in self._followed]
+        lost = [face for face, found in again if not found]
+        faces = [found for _, found in again if found]
+        faces += filter(None, (self._look(picture, face.window) for face in self._lost))
+        self._lost = lost if due else self._lost + lost
+        self._scanned_at = clock if due else self._scanned_at
 
+        for window in self._scan(picture, fine=due or bool(lost or self._scan_size)):
+            if not any(face.holds(window.centre) for face in faces):
+                faces += filter(None, [self._look_every_way(picture, window)])
+        self._followed = []
+        for face in sorted(faces, key=lambda face: -face.confidence):
+            if not any(other.holds(face.centre) for other in self._followed):
+                self._followed.append(face)
+        self._lost = [f for f in self._lost if not any(other.holds(f.centre) for other in faces)]
+        return sorted(self._followed, key=lambda face: (face.centre.real, face.centre.imag))
 
-class FaceDetector:
-    def __init__(self, path: Path | None = None, size: int = DETECTION_SIZE):
-        path, self._size = path or default_detector(), size
-        weights, no_config = np.fromfile(path, np.uint8), np.empty(0, np.uint8)
-        # OpenCV 5 warns of an option that its own detector sets.
-        cv2.utils.logging.setLogLevel(cv2.utils.logging.LOG_LEVEL_ERROR)
-        try:
-            self._yunet = cv2.FaceDetectorYN.create(
-                "onnx", weights, no_config, (size, size), CONFIDENCE
-            )
-        except cv2.error:
-            raise UserError(f"{path} is not a YuNet model; give {YUNET_FILE}.") from None
+    def _scan(self, picture: Pyramid, fine: bool) -> Iterator[Window]:
+        longer = max(picture.pixels.shape[:2])
+        fine_size = self._scan_size or int(np.clip(2 * longer // 3, *FINE_SCANS))
+        sizes = {min(size, longer) for size in (QUICK_SCAN, fine_size if fine else QUICK_SCAN)}
+        for size in sorted(sizes):
+            for score, (centre, box, *_) in self._yunet(picture.shrunk(size)):
+                if (fine or score >= WORTH_A_QUICK_LOOK) and box.imag >= 1:
+                    yield Window(centre * longer / size, box.imag * longer / size / FACE_HEIGHT)
+        if fine and not self._followed:  # a face on its side may give no sign at all
+            size = min(QUICK_SCAN, longer)
+            side = np.rot90(picture.shrunk(size))
+            for score, (centre, box, *_) in self._yunet(np.ascontiguousarray(side)):
+                if score >= WORTH_A_QUICK_LOOK:
+                    centre = len(side) - 1 + 1j * centre
+                    yield Window(centre * longer / size, box.imag * longer / size / FACE_HEIGHT)
 
-    def __call__(self, pixels: np.ndarray) -> list[Detection]:
-        """The faces in an RGB picture, from left to right."""
-        small, scale = _shrink(pixels, self._size / max(pixels.shape[:2]))
-        self._yunet.setInputSize(small.shape[1::-1])
-        _, faces = self._yunet.detect(cv2.cvtColor(small, cv2.COLOR_RGB2BGR))
-        detections = []
-        for face in [] if faces is None else faces:
-            points = face[:14].reshape(7, 2) / scale  # the corner, the size and five landmarks
-            box = tuple(points[:2].ravel().tolist())
-            detections.append(Detection(box, align(pixels, points[2:])))
-        return sorted(detections, key=lambda detection: detection.box)
+    def _look_every_way(self, picture: Pyramid, window: Window) -> Detection | None:
+        face = self._look(picture, window, first=True)
+        if face and face.confidence >= SURELY_UPRIGHT:
+            return face
+        turned = [replace(window, step=abs(window.step) * turned_by(turn)) for turn in (0, *TURNS)]
+        glimpses = filter(None, (self._glimpse(picture, window) for window in turned))
+        best = max(glimpses, key=lambda found: found.confidence, default=None)
+        other = best and self._look(picture, best.window, first=True)
+        if not other or other.confidence < (face.confidence + 0.02 if face else 0):
+            return face
+        upright = abs(roll_of(other.window.step)) < 45
+        return other if upright or other.confidence >= CONFIDENT_IF_TURNED else face
 
+    def _look(self, picture: Pyramid, window: Window, first: bool = False) -> Detection | None:
+        """Moves and turns the window until its face is upright in the middle."""
+        best = None
+        for _ in range(3):
+            face = self._glimpse(picture, window)
+            if not face or (best and face.confidence < min(best.confidence, CONFIDENT)):
+                break
+            best, step = face, face.size.imag / FACE_HEIGHT * window.step / abs(window.step)
+            around = picture.cut(face.centre, step * 2, WINDOW // 2)
+            degrees = tilt(around, 40 if first else 16) or 0
+            shift = abs(face.centre - window.centre) / face.size.imag
+            if max(shift, abs(step / window.step - 1)) < SLACK and abs(degrees) < SLACK_DEGREES:
+                break
+            window = Window(face.centre, step * turned_by(degrees))
+        return best if best and best.confidence >= CONFIDENT else None
 
-def align(pixels: np.ndarray, landmarks: np.ndarray) -> np.ndarray:
-    """Crops by the similarity transform that best takes five landmarks to the template."""
-    source, target = (points @ [1, 1j] for points in (landmarks, TEMPLATE))
-    turn = np.vdot(source - source.mean(), target) / (5 * source.var())  # rotation and scale
-    shift = target.mean() - turn * source.mean()
-    matrix = np.array([[turn.real, -turn.imag, shift.real], [turn.imag, turn.real, shift.imag]])
-    # Warping samples single pixels, so a large face is cut out large and then averaged down.
-    zoom = int(np.clip(np.ceil(0.75 / abs(turn)), 1, 16))
-    matrix = zoom * matrix + [0, 0, (zoom - 1) / 2]
-    return as_face(cv2.warpAffine(pixels, matrix, (zoom * FACE_SIZE, zoom * FACE_SIZE)))
-
-
-def _shrink(pixels: np.ndarray, factor: float) -> tuple[np.ndarray, np.ndarray]:
-    """Never enlarges. Also gives the exact scale in x and y."""
-    size = np.array(pixels.shape[1::-1])
-    smaller = np.rint(size * min(factor, 1)).clip(1).astype(int)
-    return cv2.resize(pixels, smaller.tolist(), interpolation=cv2.INTER_AREA), smaller / size
+    def _glimpse(self, picture: Pyramid, window: Window) -> Detection | None:
+        """The face nearest the window's middle, if one is near."""
+        found = self._yunet(picture.cut(window.centre, window.step, WINDOW))
+        near = [(score, at) for score, at in found if abs(at[0] - MIDDLE) < FACE_HEIGHT / 2]
+        if not near:
+            return None
+        score, points = min(near, key=lambda face: abs(face[1][0] - MIDDLE))
+        centre, _, *landmarks = window.centre + (points - MIDDLE) * window.step
+        return Detection(score, centre, points[1] * abs(window.step), np.array(landmarks), window)

@@ -3,7 +3,8 @@
 import logging
 import re
 from collections import defaultdict, deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
@@ -14,9 +15,10 @@ import numpy as np
 
 from twoaspect_jax.data import images
 from twoaspect_jax.data.images import IMAGE_SUFFIXES
-from twoaspect_jax.errors import UserError
+from twoaspect_jax.errors import UserError, some_of
 from twoaspect_jax.inference import video
 from twoaspect_jax.labels import FRAME_RATE
+from twoaspect_jax.outputs import DRAWINGS
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +29,6 @@ VIDEO_SUFFIXES = {
     *(".rm", ".rmvb", ".tod", ".ts", ".vob", ".webm", ".wmv", ".y4m"),
 }
 KNOWN_SUFFIXES = IMAGE_SUFFIXES | VIDEO_SUFFIXES
-NAMED_OF_A_KIND = 5  # files that are left out for one reason; the rest are counted
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,11 @@ class Picture:
     @property
     def clock(self) -> float:
         """Time in frames at the data set's rate, which is how smoothing counts it."""
-        return self.index if self.time is None else self.time * FRAME_RATE
+        return clock_of(self.index, self.time)
+
+
+def clock_of(index: int, time: float | None) -> float:
+    return index if time is None else time * FRAME_RATE
 
 
 @dataclass(frozen=True)
@@ -57,12 +62,19 @@ class Clip:
             return cls("video", (file,))
         return cls("animation" if images.is_animation(file) else "photo", (file,))
 
-    def pictures(self, problems: list[str]) -> Iterator[Picture]:
+    @property
+    def is_still(self) -> bool:
+        return self.kind in ("photo", "crops") and len(self.files) == 1
+
+    def pictures(
+        self, problems: list[str], wanted: Callable[[float], bool] = lambda clock: True
+    ) -> Iterator[Picture]:
         """A file that fails adds to `problems`, and what could be read is still given."""
         for number, file in zip(self.numbers, self.files, strict=True):
             try:
                 for index, (time, pixels) in enumerate(self._read(file), number):
-                    yield Picture(str(file), index, time, pixels)
+                    if wanted(clock_of(index, time)):
+                        yield Picture(str(file), index, time, pixels())
             except UserError as error:
                 problems.append(str(error))
             except (MemoryError, cv2.error) as error:
@@ -76,13 +88,13 @@ class Clip:
             return video.count_frames(self.files[0])
         return None if self.kind == "animation" else len(self.files)
 
-    def _read(self, file: Path) -> Iterator[tuple[float | None, np.ndarray]]:
+    def _read(self, file: Path) -> Iterator[tuple[float | None, Callable[[], np.ndarray]]]:
         if self.kind == "video":
-            yield from video.read_frames(file)
+            yield from video.decode_frames(file)
         elif self.kind == "animation":
-            yield from images.read_animation(file)
+            yield from ((time, pixels.view) for time, pixels in images.read_animation(file))
         else:
-            yield None, images.read_image(file)[0]
+            yield None, lambda: images.read_image(file)[0]
 
 
 def find_clips(source: Path, aligned: bool) -> list[Clip]:
@@ -130,16 +142,22 @@ def _search(root: Path) -> list[Path]:
             elif entry.suffix.lower() not in KNOWN_SUFFIXES:
                 ending = entry.suffix.lower() or "no ending"
                 left_out[f"{ending}: not a video or photo"].append(entry)
+            elif entry.is_file() and _is_drawing(entry):
+                left_out["an overlay or a plot of an earlier run"].append(entry)
             elif entry.is_file():
                 files.append(entry)
             else:
                 left_out["a broken link, or not a file"].append(entry)
     for reason, paths in left_out.items():
-        names = ", ".join(map(str, paths[:NAMED_OF_A_KIND]))
-        if len(paths) > NAMED_OF_A_KIND:
-            names += f" and {len(paths) - NAMED_OF_A_KIND:,} more"
-        log.warning("Left out (%s): %s", reason, names)
+        log.warning("Left out (%s): %s", reason, some_of(paths))
     return sorted(files, key=lambda f: (_natural(str(f.parent)), str(f.parent), _natural(f.name)))
+
+
+def _is_drawing(file: Path) -> bool:
+    with suppress(OSError):  # which is told when the file is read
+        kinds = (kind for ending, kind in DRAWINGS.items() if ending in file.stem)
+        return any(kind.recognises(file) for kind in kinds)
+    return False
 
 
 def _natural(name: str) -> list[Any]:

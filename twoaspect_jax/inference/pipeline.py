@@ -1,20 +1,17 @@
 """Pictures to predictions: detect, track, run the network in batches, smooth each face."""
 
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain, islice
 
 import numpy as np
 
-from twoaspect_jax.inference.detection import Detection
 from twoaspect_jax.inference.media import Picture
 from twoaspect_jax.inference.predictor import Predictor
 from twoaspect_jax.inference.results import Face, Frame
-from twoaspect_jax.inference.tracking import Sighting, Tracker
+from twoaspect_jax.inference.watching import Sighting, Watcher
 from twoaspect_jax.labels import FACE_SIZE
-
-Detector = Callable[[np.ndarray], list[Detection]]
 
 MAX_WAITING = 256  # frames that may wait for a batch of faces to fill
 
@@ -31,20 +28,15 @@ class Observed:
 
 
 Group = list[Observed]  # the frames whose faces went through the network together
+Observation = tuple[Observed, list[np.ndarray]]  # with its faces' crops
 
 
-def observe(
-    picture: Picture, detect: Detector, tracker: Tracker
-) -> tuple[Observed, list[np.ndarray]]:
-    detections = detect(picture.pixels)
-    sightings = tracker.follow(detections, picture.clock)
-    observed = Observed(picture.source, picture.index, picture.time, sightings)
-    return observed, [detection.crop for detection in detections]
+def observe(picture: Picture, watcher: Watcher) -> Observation:
+    sightings, crops = watcher.watch(picture)
+    return Observed(picture.source, picture.index, picture.time, sightings), crops
 
 
-def with_logits(
-    predictor: Predictor, observations: Iterable[tuple[Observed, list[np.ndarray]]]
-) -> Iterator[Group]:
+def with_logits(predictor: Predictor, observations: Iterable[Observation]) -> Iterator[Group]:
     """Gathers frames until their faces fill a batch."""
     groups: deque[Group] = deque()
 
@@ -71,8 +63,8 @@ def with_logits(
         yield group
 
 
-def stack_faces(crops: Iterable[np.ndarray]) -> np.ndarray:
-    return np.fromiter(crops, np.dtype((np.uint8, (FACE_SIZE, FACE_SIZE, 3))))
+def stack_faces(crops: list[np.ndarray]) -> np.ndarray:
+    return np.stack(crops) if crops else np.empty((0, FACE_SIZE, FACE_SIZE, 3), np.uint8)
 
 
 class FaceSmoother:
@@ -117,7 +109,7 @@ def _write_back(rows: list[np.ndarray], smoothed: np.ndarray) -> None:
 def to_frame(predictor: Predictor, observed: Observed) -> Frame:
     assert observed.logits is not None
     faces = [
-        Face.from_outputs(seen.face, seen.box, outputs, predictor.thresholds, predictor.label_set)
+        Face.from_outputs(seen.face, seen.place, outputs, predictor.thresholds, predictor.label_set)
         for seen, outputs in zip(
             observed.sightings, predictor.outputs(observed.logits), strict=True
         )
@@ -126,24 +118,17 @@ def to_frame(predictor: Predictor, observed: Observed) -> Frame:
     return Frame(observed.source, observed.index, observed.time, tuple(faces))
 
 
-def predict_photos(
-    predictor: Predictor, detect: Detector, photos: Iterable[Picture]
+def predict_unsmoothed(
+    predictor: Predictor, observations: Iterable[Observation]
 ) -> Iterator[Frame]:
-    """Photos share batches and nothing else: none is smoothed."""
-    observations = (observe(photo, detect, Tracker()) for photo in photos)
     for group in with_logits(predictor, observations):
         yield from (to_frame(predictor, observed) for observed in group)
 
 
-def predict_video(
-    predictor: Predictor,
-    detect: Detector,
-    tracker: Tracker,
-    pictures: Iterable[Picture],
-    two_way: bool,
+def predict_smoothed(
+    predictor: Predictor, observations: Iterator[Observation], two_way: bool
 ) -> Iterator[Frame]:
     """Frames come as they are ready, or all at the end where smoothing also runs backwards."""
-    observations = (observe(picture, detect, tracker) for picture in pictures)
     opening = list(islice(observations, 2))
     groups = with_logits(predictor, chain(opening, observations))
     lone_frame = len(opening) < 2  # which whole-video smoothing leaves as it is

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -52,6 +53,9 @@ class Predictor:
         self.label_set = models[0].spec.label_set
         if any(model.spec.label_set != self.label_set for model in models):
             raise UserError("These models have different labels, so they cannot be averaged.")
+        if any(model.crop != models[0].crop for model in models):
+            raise UserError("These models take different crops, so they cannot be averaged.")
+        self._options, self._opens_videos = (batch_size, mirror, precision), True
         trained = {label for model in models for label in model.trained}
         self.untrained = [label for label in self.label_set.label_names if label not in trained]
         self.two_way = any(model.spec.smoothing == "bts" for model in models)
@@ -72,6 +76,21 @@ class Predictor:
         """Shares the weights on the devices."""
         other = copy.copy(self)
         other.batch_size = choose_batch_size(batch_size, jax.local_devices(), self._image_size)
+        return other
+
+    def without_initial_state(self) -> "Predictor":
+        """Each video opens with its own first frame."""
+        other = copy.copy(self)
+        other._opens_videos = False
+        return other
+
+    def by_the_clock(self) -> "Predictor":
+        """Smooths by the time between frames, so that leaving frames out adds no lag."""
+        timed = [model.by_the_clock() for model in self.models]
+        if all(map(operator.is_, timed, self.models)):
+            return self
+        other = Predictor(timed, *self._options)
+        other._opens_videos = self._opens_videos
         return other
 
     def stages(self, faces: np.ndarray, names: Sequence[str], member: int = 0) -> Stages:
@@ -147,7 +166,8 @@ class Predictor:
         state: np.ndarray | None = None,
         backward: bool = False,
     ) -> np.ndarray:
-        smoothed, columns = np.empty_like(logits), (logits, gaps.astype(np.float32), starts)
+        smoothed = np.empty_like(logits)
+        columns = logits, gaps.astype(np.float32), starts, starts & self._opens_videos
         state = np.zeros(logits.shape[1], np.float32) if state is None else state
         for first in range(0, len(logits), SMOOTHING_CHUNK):
             part = slice(first, first + SMOOTHING_CHUNK)

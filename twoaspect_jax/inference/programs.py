@@ -67,15 +67,16 @@ def batch_stages(
     return jax.tree.map(lambda stage: stage.astype(jnp.float32), {n: stages[n] for n in names})
 
 
-@partial(jax.jit, static_argnums=(0, 6))
+@partial(jax.jit, static_argnums=(0, 7))
 def smooth_one_way(
     structure: Any,
     leaves: list[Array],
     logits: Array,
     gaps: Array,
     starts: Array,
+    opens: Array,
     state: Array,
     backward: bool,
 ) -> Array:
     model = jax.tree.unflatten(structure, leaves)
-    return model.smooth_one_way(logits, gaps, starts, starts, state, backward)
+    return model.smooth_one_way(logits, gaps, starts, opens, state, backward)

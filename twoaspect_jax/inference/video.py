@@ -1,7 +1,8 @@
 """A video file's frames, with their times, upright and in the colours that a player shows."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from fractions import Fraction
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,16 +21,21 @@ LONGEST_PAUSE = 10  # seconds; in formats that are joined end to end, a longer o
 
 def read_frames(path: Path) -> Iterator[tuple[float, np.ndarray]]:
     """Seconds and RGB pixels. Damage raises UserError after every frame that could be read."""
+    return ((time, pixels()) for time, pixels in decode_frames(path))
+
+
+def decode_frames(path: Path) -> Iterator[tuple[float, Callable[[], np.ndarray]]]:
+    """The same, with pixels that are converted only if they are asked for."""
     count, faults = 0, list[str]()
     try:
-        with _open(path) as container:
+        with open_video(path) as container:
             stream = _video_stream(path, container)
             clock = _Clock(container, stream)
             stretch = stream.sample_aspect_ratio or Fraction(1)  # some cameras' pixels are oblong
             for frame in _decode(container, stream, faults):
                 width = round(frame.width * stretch)
                 check_size(path, width, frame.height)
-                yield clock.time_of(frame), _upright(_rgb(frame, width), frame)
+                yield clock.time_of(frame), partial(_pixels, path, frame, width)
                 count += 1
     except MemoryError:  # FFmpeg's is also an FFmpegError
         raise
@@ -47,13 +53,13 @@ def read_frames(path: Path) -> Iterator[tuple[float, np.ndarray]]:
 def count_frames(path: Path) -> int | None:
     """None where the file does not say."""
     try:
-        with _open(path) as container:
+        with open_video(path) as container:
             return _video_stream(path, container).frames or None
     except (av.FFmpegError, UserError):
         return None
 
 
-def _open(path: Path) -> Any:
+def open_video(path: Path) -> Any:
     # A playlist in disguise must not reach the network, nor a huge frame be decoded while probing.
     options = {"protocol_whitelist": "file", "max_pixels": str(MAX_PIXELS)}
     return av.open(str(path.resolve()), options=options)
@@ -69,7 +75,7 @@ def _video_stream(path: Path, container: Any) -> Any:
     return stream
 
 
-def _may_be_joined(container: Any) -> bool:
+def may_be_joined(container: Any) -> bool:
     return bool(container.format.flags & av.format.Flags.ts_discont.value)
 
 
@@ -90,7 +96,7 @@ def _decode(container: Any, stream: Any, faults: list[str]) -> Iterator[Any]:
             faults.append(f"a frame near {end:.1f} s cannot be decoded ({error.strerror})")
             continue
         # At a joint, a whole packet is marked, as its counter starts again.
-        marked = packet.is_corrupt and not _may_be_joined(container)
+        marked = packet.is_corrupt and not may_be_joined(container)
         if marked or any(frame.is_corrupt for frame in frames):
             faults.append(f"a frame near {end:.1f} s could be only partly decoded")
         yield from frames
@@ -103,7 +109,7 @@ class _Clock:
     """Seconds from the start, which never run back. A frame without a usable stamp comes next."""
 
     def __init__(self, container: Any, stream: Any):
-        self._joined, self._tick = _may_be_joined(container), stream.time_base
+        self._joined, self._tick = may_be_joined(container), stream.time_base
         self._usual_duration = 1 / float(stream.guessed_rate or FRAME_RATE)
         self._offset = -(container.start_time or 0) / av.time_base
         self._last, self._next = 0.0, 0.0
@@ -130,6 +136,15 @@ class _Clock:
     def _stamped(self, frame: Any) -> float | None:
         stamp = frame.dts if self._by_decoding else frame.pts
         return None if stamp is None else float(stamp * self._tick) + self._offset
+
+
+def _pixels(path: Path, frame: Any, width: int) -> np.ndarray:
+    try:
+        return _upright(_rgb(frame, width), frame)
+    except MemoryError:
+        raise
+    except av.FFmpegError as error:
+        raise UserError(f"{path} has a frame that cannot be shown: {error.strerror}.") from None
 
 
 def _rgb(frame: Any, width: int) -> np.ndarray:

@@ -5,6 +5,7 @@ weighted mean, so smoothing their logits is the same function, with one row of l
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -17,6 +18,11 @@ from twoaspect_jax.model.interaction import feature_counts
 INITIAL_MU = 5.0
 # Frames over which the past fades to 1/e at the start of training. Labels move at such speeds.
 INITIAL_SPANS = {"va": 12.0, "expression": 24.0, "au": 1.0}
+
+
+def span_of(mu: Any) -> Any:
+    """The span at which a TimeMemory keeps as much of the frame before as a RowMemory does."""
+    return 1 / np.log1p(1 / np.maximum(np.abs(mu), 1e-30))
 
 
 def per_output(values: nnx.Dict, label_set: LabelSet) -> Array:

@@ -1,15 +1,17 @@
-"""The report's plots. Each gives a figure, or None where the run has nothing to show."""
+"""The report's plots. Each comes with its data, or is None where the run has nothing to show."""
 
 import math
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
+from matplotlib.cm import ScalarMappable
 from matplotlib.figure import Figure
 from sklearn.manifold import TSNE
 
-from twoaspect_jax.data.timeline import time_order
+from twoaspect_jax.data.timeline import Timeline, time_order
 from twoaspect_jax.inference.rows import RowResults
 from twoaspect_jax.reports.runs import RunStudy
 from twoaspect_jax.reports.style import BLUE, INK, ORANGE
@@ -17,8 +19,13 @@ from twoaspect_jax.reports.style import BLUE, INK, ORANGE
 WIDTH = 11  # inches
 
 
-def curves(runs: Sequence[RunStudy]) -> Figure:
-    figure = Figure(figsize=(WIDTH, 3.4))
+class Plot(NamedTuple):
+    figure: Figure
+    data: pd.DataFrame  # every point that it shows
+
+
+def curves(runs: Sequence[RunStudy]) -> Plot:
+    figure, data = Figure(figsize=(WIDTH, 3.4)), []
     panels = ("train", "loss", "Training loss"), ("validation", "score", "Validation score")
     for axes, (split, key, title) in zip(figure.subplots(1, 2), panels, strict=True):
         lines = []
@@ -27,14 +34,19 @@ def curves(runs: Sequence[RunStudy]) -> Figure:
             marker = "o" if len(points) < 30 else ""
             epochs, values = np.array(points, float).reshape(-1, 2).T
             lines += axes.plot(epochs, values, marker=marker, markersize=3)
+            data.append({"run": run.name, "measure": key, "epoch": epochs, "value": values})
         axes.set(title=title, xlabel="Epoch")
     axes.legend(lines, [run.name for run in runs])
-    return figure
+    return Plot(figure, _joined(data))
 
 
-def au_scores(runs: Sequence[RunStudy]) -> Figure | None:
+def _joined(parts: list[dict[str, Any]]) -> pd.DataFrame:
+    return pd.concat(map(pd.DataFrame, parts))
+
+
+def au_scores(runs: Sequence[RunStudy]) -> Plot | None:
     by_au = [run.scores["f1_by_au"] for run in runs]
-    aus = list(dict.fromkeys(au for f1s in by_au for au in f1s))
+    aus = list(dict.fromkeys(au for f1s in by_au for au in f1s if f1s[au] is not None))
     scores = np.array([[f1s.get(au) for au in aus] for f1s in by_au], float)
     if np.isnan(scores).all():
         return None
@@ -46,27 +58,38 @@ def au_scores(runs: Sequence[RunStudy]) -> Figure | None:
     axes.set(ylim=(0, 1), ylabel="F1")
     axes.set_xticks(places, aus, rotation=90 if len("".join(aus)) > 100 else 0)
     figure.legend(bars, [run.name for run in runs], loc="outside lower center", ncols=3)
-    return figure
+    data = [{"run": r.name, "au": aus, "f1": row} for r, row in zip(runs, scores, strict=True)]
+    return Plot(figure, _joined(data))
 
 
-def agreement(run: RunStudy) -> Figure | None:
+def agreement(run: RunStudy) -> Plot | None:
     """The confusion matrix, and valence and arousal against their labels."""
     results, label_set = run.results, run.results.label_set
     wanted = "expression", "valence", "arousal"
-    shown = [n for n in wanted if n in label_set.label_names and n not in run.untrained]
+    shown = [name for name in wanted if name in _labelled(results)]
     if not shown:
         return None
     figure = Figure(figsize=(WIDTH, max(3.9, 1 + 0.25 * len(label_set.expressions))))
+    data = pd.DataFrame({"image": results.rows.images})
     for name, axes in zip(shown, figure.subplots(1, len(shown), squeeze=False)[0], strict=True):
         column = label_set.label_names.index(name)
         labels, predictions = results.rows.labels[:, column], results.predictions[:, column]
+        data[f"{name}_label"], data[f"{name}_predicted"] = labels, predictions
         if name == "expression":
+            for side in ("expression_label", "expression_predicted"):
+                data[side] = data[side].map(dict(enumerate(label_set.expressions)))
             _confusion_matrix(axes, labels, predictions, label_set.expressions)
             continue
         axes.plot((-1, 1), (-1, 1), color="#b5bcc4", linewidth=1)
         axes.scatter(labels, predictions, 5, BLUE, alpha=min(0.5, 20 / len(labels) ** 0.6), lw=0)
         axes.set(title=name.capitalize(), xlabel="Label", ylabel="Predicted", aspect="equal")
-    return figure
+    return Plot(figure, data)
+
+
+def _labelled(results: RowResults) -> list[str]:
+    """The labels that the model was trained for and that some row has."""
+    known = ~np.isnan(results.rows.labels + results.predictions).all(axis=0)
+    return np.array(results.label_set.label_names)[known].tolist()
 
 
 def _confusion_matrix(
@@ -76,7 +99,8 @@ def _confusion_matrix(
     counts = np.zeros((len(names), len(names)), int)
     np.add.at(counts, (labels[known].astype(int), predictions[known].astype(int)), 1)
     fractions = counts / counts.sum(axis=1, keepdims=True).clip(1)
-    axes.imshow(fractions, cmap="Blues", vmin=0, vmax=1)
+    shades = axes.imshow(fractions, cmap="Blues", vmin=0, vmax=1)
+    axes.figure.colorbar(shades, axes.inset_axes((1.04, 0, 0.05, 1)), label="Share of the label")
     for row, column in zip(*np.nonzero(counts), strict=True):
         colour = "white" if fractions[row, column] > 0.5 else INK
         axes.text(column, row, counts[row, column], ha="center", va="center", color=colour, size=7)
@@ -85,16 +109,19 @@ def _confusion_matrix(
     axes.set(title="Expressions", xlabel="Predicted", ylabel="Label")
 
 
-def timelines(run: RunStudy) -> Figure:
-    """The two videos with the most labels."""
+def timelines(run: RunStudy) -> Plot | None:
+    """The two videos with the most labels. Photos have no timeline."""
     results, rows = run.results, run.results.rows
     label_counts = Counter(np.repeat(rows.videos, (~np.isnan(rows.labels)).sum(axis=1)))
-    order = time_order(rows)
-    videos = {name: order[rows.videos[order] == name] for name, _ in label_counts.most_common(2)}
+    lengths, order = Counter(Timeline.of(rows).rows.videos), time_order(rows)
+    names = [name for name, _ in label_counts.most_common() if lengths[name] > 1][:2]
+    videos = {name: order[rows.videos[order] == name] for name in names}
     series = {video: _series(results, chosen) for video, chosen in videos.items()}
+    panels = max(map(len, series.values()), default=0)
+    if not panels:
+        return None
 
-    panels = max(map(len, series.values()))
-    figure = Figure(figsize=(WIDTH, 1 + 1.25 * panels))
+    figure, data = Figure(figsize=(WIDTH, 1 + 1.25 * panels)), []
     grid = figure.subplots(panels, len(videos), sharex="col", squeeze=False)
     for (video, chosen), column in zip(videos.items(), grid.T, strict=True):
         frames = rows.frames[chosen]
@@ -105,16 +132,19 @@ def timelines(run: RunStudy) -> Figure:
             axes.plot(frames, smoothed, color=BLUE, lw=1.8, label="Smoothed")
             signed = output < results.label_set.output_slices["va"].stop
             axes.set(ylabel=name, ylim=(-1.05 if signed else -0.05, 1.05))
+            values = {"label": truth, "alone": alone, "smoothed": smoothed}
+            data.append({"video": video, "output": name, "frame": frames} | values)
         column[0].set_title(video)
         column[-1].set_xlabel("Frame")
     figure.legend(*grid[0, 0].get_legend_handles_labels(), loc="outside lower center", ncols=3)
-    return figure
+    return Plot(figure, _joined(data))
 
 
 def _series(results: RowResults, chosen: np.ndarray) -> list[tuple[str, int, np.ndarray]]:
     """Valence, arousal, the likeliest expression and the liveliest AU: name, output and labels."""
     label_set, rows, outputs = results.label_set, results.rows[chosen], results.outputs[chosen]
-    trained, series = ~np.isnan(outputs[0]), []
+    shown_labels, series = _labelled(results), []
+    trained = np.isin(label_set.output_labels, shown_labels)
     for index, name in enumerate(label_set.names_of("va")):
         series.append((name.capitalize(), index, rows.labels[:, index]))
     if label_set.expressions:
@@ -129,7 +159,7 @@ def _series(results: RowResults, chosen: np.ndarray) -> list[tuple[str, int, np.
     return [(name, output, labels) for name, output, labels in series if trained[output]]
 
 
-def attention_maps(run: RunStudy) -> Figure | None:
+def attention_maps(run: RunStudy) -> Plot | None:
     if "attention" not in run.stages:
         return None
     faces, regions, columns = run.faces[:2], run.stages["attention"].shape[-1], 12
@@ -149,10 +179,16 @@ def attention_maps(run: RunStudy) -> Figure | None:
                 interpolation="bicubic",
             )
             axes.set_title(region + 1, size=8, pad=2)
-    return figure
+    scale = ScalarMappable(cmap="inferno")
+    bar = figure.colorbar(scale, ax=grid.ravel().tolist(), fraction=0.015, pad=0.01, ticks=(0, 1))
+    bar.set_ticklabels(["Its least", "Its most"])
+    attention = run.stages["attention"][: len(faces)]
+    places = np.indices(attention.shape).reshape(4, -1) + 1
+    data = dict(zip(("face", "row", "column", "region"), places, strict=True))
+    return Plot(figure, pd.DataFrame(data | {"attention": attention.ravel()}))
 
 
-def perspectives(run: RunStudy) -> Figure | None:
+def perspectives(run: RunStudy) -> Plot | None:
     """The paper's Figure 2."""
     tokens = run.stages.get("perspectives")
     if tokens is None or tokens.shape[1] < 2:
@@ -166,4 +202,5 @@ def perspectives(run: RunStudy) -> Figure | None:
         axes.scatter(half[:, 0], half[:, 1], 8, colour, alpha=0.6, lw=0, label=label)
     axes.axis("off")
     figure.legend(loc="outside lower center", ncols=2, markerscale=2.5)
-    return figure
+    data = {"perspective": np.repeat([1, 2], len(points) // 2)}
+    return Plot(figure, pd.DataFrame(data | {"x": embedded[:, 0], "y": embedded[:, 1]}))

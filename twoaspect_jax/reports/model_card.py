@@ -5,9 +5,9 @@ import re
 from twoaspect_jax.buckets import locate
 from twoaspect_jax.model.backbones.registry import is_users_own
 from twoaspect_jax.reports.tables import TITLES, interval, markdown_table, number
-from twoaspect_jax.weights import checkpoints, hub
+from twoaspect_jax.weights import checkpoints, hub, named
 from twoaspect_jax.weights.saved import SavedModel
-from twoaspect_jax.workdir import RUN_RECORD, read_run_record
+from twoaspect_jax.workdir import RUN_RECORD
 
 TAGS = {
     "expression": "facial-expression-recognition",
@@ -22,7 +22,7 @@ tags: [{tags}, jax]
 
 # A Two-Aspect model for facial affect
 
-For each face in each frame, it gives what it was trained for: {outputs}.
+For each face in each frame, it gives what it was trained for: {outputs}.{origin}
 The architecture is from Sun et al., arXiv 2207.11389.
 
     twoaspect predict THIS_MODEL video.mp4 --out video.csv{code}
@@ -42,6 +42,7 @@ The outputs describe how a face looks, not what a person feels. Do not base deci
 on them. The terms of the training data bind these weights: state that data and its terms here
 before you share them.
 """
+DRAWN = " This model knows only drawn faces, not real ones."
 OWN_CODE = """ --code FILE.py
 
 Its backbone, {}, is not built in. FILE.py is the code that registers it, which loading this folder
@@ -56,6 +57,7 @@ def model_card(model: SavedModel, source: str) -> str:
     return CARD.format(
         tags=", ".join(tag for task, tag in TAGS.items() if task in tasks),
         outputs=_as_text(label_set.in_words(model.trained)),
+        origin=DRAWN * model.drawn + f"\n{named.TERMS}" * (model.crop == "box"),
         code=OWN_CODE.format(_as_text(spec.backbone)) if is_users_own(spec.backbone) else "",
         labels=_labels(model),
         settings=markdown_table([["Setting", "Value"], *settings]),
@@ -83,11 +85,9 @@ def _validation(name: str) -> str:
     if hub.is_hub_id(name) or not ((source := locate(name)) / RUN_RECORD).exists():
         return "No scores came with these weights; `twoaspect evaluate` measures them.\n"
     scores = checkpoints.saved_scores(source)[checkpoints.best_step(source)]
-    config = read_run_record(source)["config"]
     shown = [name for name in TITLES if scores[name] is not None]
     rows = [[TITLES[n], number(scores[n]), interval(scores["interval_95"][n])] for n in shown]
-    drawn = "" if config["data.root"] else " This model knows only drawn faces, not real ones."
     return (
         f"The best epoch, {scores['epoch']}, on {scores['rows']:,} rows of {scores['videos']:,} "
-        f"videos.{drawn}\n\n{markdown_table([['', 'Value', '95% interval'], *rows])}"
+        f"videos.\n\n{markdown_table([['', 'Value', '95% interval'], *rows])}"
     )

@@ -1,4 +1,4 @@
-"""Draws each face's box, expression, active AUs and valence/arousal dial on its picture."""
+"""Draws each face's box on its picture, and beside the picture a card with its results."""
 
 import math
 from functools import cache
@@ -13,9 +13,10 @@ from twoaspect_jax.inference.results import Face
 SMALLEST_SIDE = 480  # smaller pictures are enlarged, so that the text can be read
 # A card's width and its parts' heights, in units of a 480th of the picture's shorter side.
 CARD_WIDTH, TITLE, DIAL, AU_LINE = 136, 42, 108, 14
-AUS_A_LINE = 4
+STRIP_WIDTH, GAP, TAG = 296, 8, 16  # the cards' room, and the side of a box's number
+AUS_A_LINE, MOST_CARDS = 4, 12
 SUPERSAMPLING = 3  # Pillow draws shapes without antialiasing
-WHITE, GREY = "#ffffff", "#b9c0c9"
+WHITE, GREY, DARK = "#ffffff", "#b9c0c9", "#0b0d10"
 
 
 @cache
@@ -39,51 +40,63 @@ def draw_overlay(
     image = image.resize((round(image.width * zoom), round(image.height * zoom)))
     unit, pen = min(image.size) / SMALLEST_SIDE, ImageDraw.Draw(image)
     boxes = [zoom * np.array([x, y, x + w, y + h]) for x, y, w, h in (face.box for face in faces)]
+    colour_of = {face.id: colours.get(face.expression or "", WHITE) for face in faces}
     for face, box in zip(faces, boxes, strict=True):
-        colour = colours.get(face.expression or "", WHITE)
+        colour = colour_of[face.id]
         pen.rounded_rectangle(box.tolist(), 8 * unit, None, colour, max(round(2.5 * unit), 1))
-    taken = list(boxes)
-    for face, box in zip(faces, boxes, strict=True):
-        card = _card(
-            face, colours.get(face.expression or "", WHITE), unit * (1 if len(faces) < 3 else 0.7)
-        )
-        place = _place(card.size, box, taken, image.size, 8 * unit)
-        image.paste(card, place[:2].astype(int).tolist(), card)
-        taken.append(place)
-    return np.asarray(image)
+        size = np.array([TAG * (0.4 + 0.6 * len(str(face.id))), TAG]) * unit
+        if (tag := _free_place(size, box, boxes, image.size)) is not None:
+            pen.rounded_rectangle(tag.tolist(), 4 * unit, colour)
+            middle = tuple((tag[:2] + tag[2:]) / 2)
+            pen.text(middle, str(face.id), DARK, _font(round(12 * unit), bold=True), "mm")
+
+    # Cards have a strip of their own, where they can hide no one.
+    page = Image.new("RGB", (image.width + round(STRIP_WIDTH * unit), image.height), DARK)
+    page.paste(image)
+    largest = sorted(faces, key=lambda face: -face.box[3])[:MOST_CARDS]
+    if largest:
+        cell = np.array([CARD_WIDTH, _card_height(largest[0])]) + GAP
+        room = np.array([STRIP_WIDTH, image.height / unit]) - GAP
+        columns, scale = _grid(len(largest), room / cell)
+        for index, face in enumerate(sorted(largest, key=lambda face: face.id)):
+            card = _card(face, colour_of[face.id], scale * unit)
+            corner = unit * (GAP + scale * cell * divmod(index, columns)[::-1]) + (image.width, 0)
+            page.paste(card, corner.astype(int).tolist(), card)
+    return np.asarray(page)
 
 
-def _place(
-    size: tuple[int, int],
-    box: np.ndarray,
-    taken: list[np.ndarray],
-    bounds: tuple[int, int],
-    gap: float,
-) -> np.ndarray:
-    """Right of the box, left, below or above: the first that hides clearly least of the others."""
-    (width, height), (left, top, right, bottom) = size, box
-    corners = np.array(
-        [
-            (right + gap, top),
-            (left - gap - width, top),
-            (left, bottom + gap),
-            (left, top - gap - height),
-        ]
-    ).clip(gap, np.array(bounds) - size - gap)
-    places = np.concatenate([corners, corners + size], axis=1)[:, None]
-    others = np.array(taken)
-    overlap_start = np.maximum(places[..., :2], others[:, :2])
-    overlaps = np.minimum(places[..., 2:], others[:, 2:]) - overlap_start
-    hidden = overlaps.clip(0).prod(axis=-1).sum(axis=-1) / (width * height)
-    return places[np.argmin(hidden + 0.1 * np.arange(len(places))), 0]
+def _grid(cards: int, room: np.ndarray) -> tuple[int, float]:
+    """The columns that let the cards be largest, and their scale. `room` is counted in cards."""
+    scales = {n: min(room / (n, math.ceil(cards / n))) for n in range(1, cards + 1)}
+    return max(scales.items(), key=lambda choice: choice[1])
+
+
+def _free_place(
+    size: np.ndarray, box: np.ndarray, boxes: list[np.ndarray], bounds: tuple[int, int]
+) -> np.ndarray | None:
+    """Above the box, below, right or left: the first that is in the picture and on no face."""
+    (width, height), (left, top, right, bottom) = size + 1, box
+    for corner in (left, top - height), (left, bottom + 1), (right + 1, top), (left - width, top):
+        start, end = np.array(corner), corner + size
+        hides = any((start < other[2:]).all() and (end > other[:2]).all() for other in boxes)
+        if not hides and (start >= 0).all() and (end <= bounds).all():
+            return np.concatenate([start, end])
+    return None
+
+
+def _has_dial(face: Face) -> bool:
+    return face.valence is not None or face.arousal is not None
+
+
+def _card_height(face: Face) -> int:
+    return TITLE + DIAL * _has_dial(face) + AU_LINE * math.ceil(len(face.aus) / AUS_A_LINE) + 4
 
 
 def _card(face: Face, colour: str, unit: float) -> Image.Image:
     """It has a part for each task that the model was trained for."""
     scale = SUPERSAMPLING * unit
-    has_dial = face.valence is not None or face.arousal is not None
+    has_dial, height = _has_dial(face), _card_height(face)
     aus_top = TITLE + DIAL * has_dial
-    height = aus_top + AU_LINE * math.ceil(len(face.aus) / AUS_A_LINE) + 4
     card = Image.new("RGBA", (round(CARD_WIDTH * scale), round(height * scale)))
     pen = ImageDraw.Draw(card)
 
@@ -97,7 +110,7 @@ def _card(face: Face, colour: str, unit: float) -> Image.Image:
             (scale * x, scale * y), text, fill, _font(max(round(size * scale), 1), bold), anchor
         )
 
-    pen.rounded_rectangle(at(0, 0, CARD_WIDTH, height), 9 * scale, (18, 22, 28, 222))
+    pen.rounded_rectangle(at(0, 0, CARD_WIDTH, height), 9 * scale, "#1a1f27")
     title = face.expression or f"Face {face.id}"
     write(10, 21, title, _fitted(title, 14, CARD_WIDTH - 20), colour, "ls", bold=True)
     if face.expression:

@@ -12,13 +12,23 @@ from twoaspect_jax.reports import figures, tables
 from twoaspect_jax.reports.runs import RunStudy
 from twoaspect_jax.reports.style import PLOT_STYLE
 
+Plots = dict[str, figures.Plot | None]  # by name
 
-def render_page(runs: Sequence[RunStudy]) -> str:
+
+def draw_plots(runs: Sequence[RunStudy]) -> tuple[Plots, list[Plots]]:
+    """Those of all runs together, and each run's own."""
+    of_one = figures.agreement, figures.timelines, figures.attention_maps, figures.perspectives
+    with matplotlib.rc_context(PLOT_STYLE):
+        shared = {"curves": figures.curves(runs), "au_scores": figures.au_scores(runs)}
+        return shared, [{draw.__name__: draw(run) for draw in of_one} for run in runs]
+
+
+def render_page(runs: Sequence[RunStudy], plots: Plots, run_plots: list[Plots]) -> str:
     templates = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "."), autoescape=True)
     templates.filters.update(png=_data_address, number=tables.number, interval=tables.interval)
     with matplotlib.rc_context(PLOT_STYLE):
         return templates.get_template("page.html").render(
-            runs=runs, figures=figures, titles=tables.TITLES
+            runs=runs, plots=plots, run_plots=run_plots, titles=tables.TITLES
         )
 
 

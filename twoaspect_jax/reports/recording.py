@@ -3,6 +3,7 @@
 Each file is written under a name such as talk.partial.csv, and takes its own name once it is whole.
 """
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
@@ -16,6 +17,13 @@ from twoaspect_jax.outputs import Kind, holds_data
 Painter = Callable[[Frame], None]
 
 
+def partial_name(path: Path) -> Path:
+    if is_stream(path):
+        return path
+    target = path.resolve() if path.is_symlink() else path
+    return target.with_name(f"{target.stem}.partial{path.suffix}")
+
+
 @dataclass(frozen=True)
 class Output:
     path: Path
@@ -24,22 +32,30 @@ class Output:
 
     @property
     def partial(self) -> Path:
-        if is_stream(self.path):
-            return self.path
-        target = self.path.resolve() if self.path.is_symlink() else self.path
-        return target.with_name(f"{target.stem}.partial{self.path.suffix}")
+        return partial_name(self.path)
 
     def names(self) -> list[tuple[Path, Kind]]:
         return [(path, self.kind) for path in dict.fromkeys((self.path, self.partial))]
 
 
 class Recording:
-    """One output on its way. Nothing is written before the first frame."""
+    """One output on its way. Nothing is written before the first frame.
 
-    def __init__(self, output: Output):
+    It goes on after `kept_bytes` of an earlier run's unfinished file.
+    """
+
+    def __init__(self, output: Output, kept_bytes: int = 0):
         self.output, self.failure = output, ""
+        self.written: Path | None = None  # once it has ended
         self._held = ExitStack()
         self._paint: Painter | None = None
+        if kept_bytes:
+            os.truncate(output.partial, kept_bytes)
+            self._paint = self._held.enter_context(output.open(output.partial))
+
+    @property
+    def begun(self) -> bool:
+        return self._paint is not None
 
     def add(self, frame: Frame) -> None:
         if not self.failure:
@@ -48,17 +64,17 @@ class Recording:
                     self._paint = self._held.enter_context(self._begin())
                 self._paint(frame)
 
-    def end(self, finished: bool, every_input_read: bool) -> Path | None:
-        """Gives the file that was written. Results with gaps replace no earlier ones."""
+    def end(self, finished: bool, every_input_read: bool) -> None:
+        """Results with gaps replace no earlier ones."""
         with self._failing_alone():
             self._held.close()
         path, partial = self.output.path, self.output.partial
         if self._paint is None or not partial.exists():
-            return None
+            return
         whole = finished and not self.failure and (every_input_read or not holds_data(path))
         if whole and partial != path:
             put_in_place(partial, path.resolve())
-        return path if whole else partial
+        self.written = path if whole else partial
 
     def _begin(self) -> AbstractContextManager[Painter]:
         partial = self.output.partial

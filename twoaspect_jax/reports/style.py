@@ -18,6 +18,7 @@ PLOT_STYLE: Any = {
     "figure.constrained_layout.use": True,
     "font.size": 9,
     "legend.frameon": False,
+    "pdf.fonttype": 42,  # TrueType, since journals refuse Type 3
     "savefig.dpi": 140,
     "text.parse_math": False,  # a name with dollar signs stays text
 }

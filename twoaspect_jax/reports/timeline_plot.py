@@ -15,9 +15,11 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from twoaspect_jax.errors import UserError
-from twoaspect_jax.inference.results import Frame
+from twoaspect_jax.inference.cropping import Pyramid, turned_by
+from twoaspect_jax.inference.media import Clip, clock_of
+from twoaspect_jax.inference.results import Face, Frame
 from twoaspect_jax.labels import LabelSet
-from twoaspect_jax.outputs import Kind
+from twoaspect_jax.outputs import DRAWINGS, TIMELINE_MARK
 from twoaspect_jax.reports.recording import Output, Painter
 from twoaspect_jax.reports.style import BLUE, ORANGE, PLOT_STYLE, expression_colours
 
@@ -25,66 +27,99 @@ log = logging.getLogger(__name__)
 
 BESIDE: dict[str, Any] = {"loc": "center left", "bbox_to_anchor": (1, 0.5), "labelspacing": 0.25}
 MAX_FACES = 6  # those seen longest
+PORTRAIT = 160  # pixels
 MAX_POINTS = 2000  # longer videos are averaged down to this
-MARK = "A timeline by twoaspect"
 MARKED: dict[str, dict[str, Any]] = {  # how each format takes the mark
-    **{suffix: {"metadata": {"Title": MARK}} for suffix in (".png", ".pdf", ".svg")},
-    ".jpg": {"pil_kwargs": {"comment": MARK}},
+    **{suffix: {"metadata": {"Title": TIMELINE_MARK}} for suffix in (".png", ".pdf", ".svg")},
+    ".jpg": {"pil_kwargs": {"comment": TIMELINE_MARK}},
 }
 
 
-def timeline_output(path: Path, label_set: LabelSet) -> Output:
+def timeline_output(path: Path, clip: Clip, label_set: LabelSet) -> Output:
     if path.suffix.lower() not in MARKED:
         raise UserError(f"The plot {path} must end in .png, .pdf, .svg or .jpg.")
-    return Output(path, Kind.marked("a timeline", MARK), partial(_collect, label_set))
+    return Output(path, DRAWINGS["-timeline"], partial(_collect, clip, label_set))
 
 
 @contextmanager
-def _collect(label_set: LabelSet, path: Path) -> Iterator[Painter]:
+def _collect(clip: Clip, label_set: LabelSet, path: Path) -> Iterator[Painter]:
     """The plot is drawn at the end."""
     moments, unit = array("d"), "Frame"
     # For each face, rows that lie end to end: a frame's place in `moments`, and its outputs.
     tracks: dict[int, array[float]] = defaultdict(lambda: array("f"))
+    clearest: dict[int, tuple[Frame, Face]] = {}
 
     def add(frame: Frame) -> None:
         nonlocal unit
         for face in frame.faces:
             outputs = (np.nan if value is None else value for value in face.outputs(label_set))
             tracks[face.id].extend((len(moments), *outputs))
+            if face.id not in clearest or _is_clearer(face, clearest[face.id][1]):
+                clearest[face.id] = frame, face
         unit = "Frame" if frame.time is None else "Seconds"
         moments.append(frame.index if frame.time is None else frame.time)
 
     yield add
     if not tracks:
-        log.warning("No face was found, so no timeline was drawn.")
+        log.warning("%s has no face, so no timeline was drawn.", clip.files[0])
         return
     width = 1 + len(label_set.output_names)
     rows = {face: np.reshape(track, (-1, width)) for face, track in tracks.items()}
+    shown = sorted(sorted(rows, key=lambda face: -len(rows[face]))[:MAX_FACES])
+    portraits = _portraits(clip, [clearest[face] for face in shown])
     with matplotlib.rc_context(PLOT_STYLE):
-        figure = _draw(np.array(moments), unit, rows, label_set)
+        figure = _draw(np.array(moments), unit, rows, portraits, label_set)
         figure.savefig(path, **MARKED[path.suffix.lower()])
 
 
+def _is_clearer(face: Face, other: Face) -> bool:
+    """By a margin, so that the frame is an early one: the clip is read again up to it."""
+    return (face.confidence or 0) > (other.confidence or 0) + 0.02
+
+
+def _portraits(clip: Clip, chosen: list[tuple[Frame, Face]]) -> dict[int, np.ndarray]:
+    clocks = {clock_of(frame.index, frame.time) for frame, _ in chosen}
+    portraits = {}
+    for picture in clip.pictures([], clocks.__contains__):
+        for frame, face in chosen:
+            if frame.index == picture.index:
+                x, y, width, height = face.box
+                side = max(width, height) * (1.3 if face.confidence else 1)  # a crop has no more
+                step = side / PORTRAIT * turned_by(face.roll or 0)
+                centre = complex(x + (width - 1) / 2, y + (height - 1) / 2)
+                portraits[face.id] = Pyramid(picture.pixels).cut(centre, step, PORTRAIT)
+        if len(portraits) == len(chosen):
+            break
+    return portraits
+
+
 def _draw(
-    moments: np.ndarray, unit: str, tracks: dict[int, np.ndarray], label_set: LabelSet
+    moments: np.ndarray,
+    unit: str,
+    tracks: dict[int, np.ndarray],
+    portraits: dict[int, np.ndarray],
+    label_set: LabelSet,
 ) -> Figure:
-    longest = sorted(tracks, key=lambda face: -len(tracks[face]))
-    shown = sorted(longest[:MAX_FACES])
+    shown = sorted(portraits)
     first_outputs = label_set.split_outputs(tracks[shown[0]][0, 1:])
     tasks = [task for task, outputs in first_outputs.items() if not np.isnan(outputs).all()]
     # A panel grows where it has more names to show than the challenge's.
     heights = [max(HEIGHTS[task], 0.28 * len(label_set.names_of(task))) for task in tasks]
 
-    figure = Figure(figsize=(11, (0.7 + sum(heights) / 2) * len(shown)))
+    figure = Figure(figsize=(12, (0.7 + sum(heights) / 2) * len(shown)))
     if len(shown) < len(tracks):
         figure.suptitle(f"The {len(shown)} of {len(tracks)} faces that were seen longest")
     for face, part in zip(shown, figure.subfigures(len(shown), squeeze=False).flat, strict=True):
-        panels = part.subplots(len(tasks), sharex=True, height_ratios=heights, squeeze=False)[:, 0]
+        left, right = part.subfigures(1, 2, width_ratios=(1, 7))
+        portrait = left.subplots()
+        portrait.imshow(portraits[face])
+        portrait.set_title(f"Face {face}", fontweight="bold")
+        portrait.set(anchor="N", xticks=(), yticks=(), frame_on=False)
+        panels = right.subplots(len(tasks), sharex=True, height_ratios=heights, squeeze=False)[:, 0]
         edges, outputs = _on_grid(moments, tracks[face])
         for task, axes in zip(tasks, panels, strict=True):
             PAINTERS[task](axes, edges, outputs[:, label_set.output_slices[task]], label_set)
         panels[0].set_xlim(edges[0], edges[-1])
-        panels[0].set_title(f"Face {face}", fontweight="bold")
         panels[-1].set_xlabel(unit)
     return figure
 

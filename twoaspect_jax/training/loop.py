@@ -86,6 +86,7 @@ class Run:
 
         start = hosts.from_leader(self._find_start)
         self.spec = start.model.spec
+        self.drawn = not data.root and (start.model.drawn or not start.model.trained)
         self.steps = range(start.step, train.epochs * self.steps_per_epoch)
         weights = {}
         if config.loss.class_weights:
@@ -113,7 +114,8 @@ class Run:
         if checkpoint := latest_checkpoint(self.folder):
             record.check_same_data(self.folder, self.digest)
             return checkpoint
-        return Checkpoint(0, initial_model(self.config, self.training.rows.label_set), {})
+        model = initial_model(self.config, self.training.rows.label_set, self.training)
+        return Checkpoint(0, model, {})
 
     def _labels_trained(self, inherited: tuple[str, ...]) -> tuple[str, ...]:
         """Tracing has told which tasks the loss has a term for."""
@@ -218,6 +220,7 @@ class Run:
             SavedModel.untuned(self.spec, state.model_weights, self.trained),
             mirror=self.config.eval.mirror,
             precision=self.config.train.precision,
+            drawn=self.drawn,
         )
         scores = None
         if step % self.steps_per_epoch == 0:

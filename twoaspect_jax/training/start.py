@@ -2,27 +2,34 @@
 
 import dataclasses
 import logging
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+import numpy as np
 from ml_collections import ConfigDict
 
 from twoaspect_jax.errors import UserError
 from twoaspect_jax.labels import CHALLENGE, LabelSet
-from twoaspect_jax.model.assembly import Weights, random_weights
+from twoaspect_jax.model.assembly import BACKBONE, Weights, random_weights
 from twoaspect_jax.model.backbones import find_backbone
 from twoaspect_jax.model.spec import ModelSpec
 from twoaspect_jax.settings import DEFAULTS
-from twoaspect_jax.weights import relabelling
+from twoaspect_jax.weights import relabelling, unfolding
 from twoaspect_jax.weights.loading import load_weights
 from twoaspect_jax.weights.saved import SavedModel, weight_shapes
+
+if TYPE_CHECKING:
+    from twoaspect_jax.data.dataset import PreparedSplit
 
 log = logging.getLogger(__name__)
 
 # Settings that a config may change in a whole model that it fine-tunes.
 ADJUSTABLE = ("image_size", "region_dropout", "smoothing", "time_aware", "initial_state")
+UNFOLDING_FACES = 64
 
 
-def initial_model(config: ConfigDict, label_set: LabelSet = CHALLENGE) -> SavedModel:
+def initial_model(
+    config: ConfigDict, label_set: LabelSet = CHALLENGE, training: "PreparedSplit | None" = None
+) -> SavedModel:
     """What model.weights names, and seeded random weights for the rest."""
     saved = load_pretrained(config)
     spec = choose_spec(config, label_set, saved)
@@ -36,7 +43,11 @@ def initial_model(config: ConfigDict, label_set: LabelSet = CHALLENGE) -> SavedM
     if given != shapes.keys():
         fresh = random_weights(spec, config.seed, given)
         weights |= fresh | relabelling.relabel_weights(saved, label_set, fresh)
-    return SavedModel.untuned(spec, weights, relabelling.relabel_trained(saved, label_set))
+    if training and unfolding.is_folded(weights):
+        rows = np.random.default_rng(config.seed).permutation(len(training.rows))
+        weights = unfolding.unfold(spec, weights, training.faces(rows[:UNFOLDING_FACES]))
+    model = SavedModel.untuned(spec, weights, relabelling.relabel_trained(saved, label_set))
+    return dataclasses.replace(model, drawn=saved.drawn)
 
 
 def choose_spec(config: ConfigDict, label_set: LabelSet, saved: SavedModel | None) -> ModelSpec:
@@ -70,6 +81,10 @@ def load_pretrained(config: ConfigDict) -> SavedModel | None:
     if source in (None, "none"):
         return None
     try:
-        return load_weights(source, **told)
+        saved = load_weights(source, **told)
     except UserError as error:
         raise UserError(f"model.weights: {error}") from None
+    if saved.crop == "box" and config.model.interaction != "none":  # the config's head goes on it
+        backbone_alone = {n: array for n, array in saved.weights.items() if n.startswith(BACKBONE)}
+        return SavedModel.untuned(saved.spec, backbone_alone, trained=())
+    return saved

@@ -8,6 +8,7 @@ from twoaspect_jax.errors import UserError, abridge
 from twoaspect_jax.model.assembly import abstract_model
 from twoaspect_jax.model.backbones import all_backbones, find_backbone, registry, vit_entries
 from twoaspect_jax.model.spec import IMAGENET_MEAN, IMAGENET_STD, ModelSpec
+from twoaspect_jax.weights.emotieff import convert_onnx
 from twoaspect_jax.weights.published_layouts import SMM_EMOTIONNET, TWO_ASPECT, Layout, whole_model
 from twoaspect_jax.weights.saved import SavedModel
 from twoaspect_jax.weights.sidecars import FSFM, read_sidecars
@@ -27,6 +28,10 @@ class Attempt(NamedTuple):
 
 def convert_file(file: Path, likely_backbone: str = "", **settings: Any) -> SavedModel:
     """`settings` come before what the files beside it say."""
+    if file.suffix.lower() == ".onnx":
+        if settings:
+            raise UserError(f"{file} tells all that there is to know; give no option but --out.")
+        return convert_onnx(file)
     tensors, described = read_state_dict(file), read_sidecars(file)
     likely = [vit_entries.name_of(tensors, described.pop("heads", 0))]
     likely.append(described.pop("architecture", ""))

@@ -8,7 +8,7 @@ from twoaspect_jax.buckets import in_bucket, locate
 from twoaspect_jax.errors import UserError
 from twoaspect_jax.files import PathLike
 from twoaspect_jax.versions import read_json
-from twoaspect_jax.weights import hub
+from twoaspect_jax.weights import hub, named
 from twoaspect_jax.weights.convert import convert_file
 from twoaspect_jax.weights.saved import CONFIG, TENSORS, SavedModel, read_model_folder
 from twoaspect_jax.weights.sidecars import TRANSFORMERS, sidecar_names
@@ -20,6 +20,8 @@ def load_weights(name: PathLike, **told: Any) -> SavedModel:
 
     `told` goes to convert_file, for a PyTorch file.
     """
+    if named.is_named(name):
+        return named.load_named()
     path = _download(str(name)) if hub.is_hub_id(str(name)) else locate(name)
     if (path / RUN_RECORD).exists():
         from twoaspect_jax.weights import checkpoints  # Orbax is slow to import
@@ -34,8 +36,8 @@ def load_weights(name: PathLike, **told: Any) -> SavedModel:
     file = path / TENSORS if path.is_dir() else path
     if not file.is_file():
         raise UserError(
-            f"{name} is not a model; name a workdir, a folder with {CONFIG} and {TENSORS}, "
-            f"or a Hugging Face id, as {hub.SCHEME}OWNER/NAME."
+            f"{name} is not a model; name {named.EMOTIEFF}, a workdir, a folder with {CONFIG} and "
+            f"{TENSORS}, or a Hugging Face id, as {hub.SCHEME}OWNER/NAME."
         )
     return convert_file(file, **told)
 
@@ -63,7 +65,7 @@ def load_model(name: PathLike) -> SavedModel:
 
 def names_a_model(name: str) -> bool:
     """Tells a MODEL argument from a video, a photo or a folder of them."""
-    if in_bucket(name) or name.startswith(hub.SCHEME):
+    if in_bucket(name) or name.startswith(hub.SCHEME) or named.is_named(name):
         return True
     path = Path(name)
     if path.exists():

@@ -59,6 +59,7 @@ def migrate_checkpoint(
     may_inherit = settings["model.weights"] not in ("default", "none")
     trained = [name for name, moment in moments if moment or may_inherit]
     record |= {"precision": settings["train.precision"], "trained": trained}
+    record["drawn"] = not settings["data.root"] and not may_inherit
     return record, {"model": weights, "training": training}
 
 

@@ -18,12 +18,14 @@ from twoaspect_jax.files import whole_or_absent, write_text
 from twoaspect_jax.labels import FACE_SIZE, LabelSet
 from twoaspect_jax.model.assembly import BACKBONE, Weights, abstract_model, weights_of
 from twoaspect_jax.model.backbones import UnknownBackbone
+from twoaspect_jax.model.smoothing import span_of
 from twoaspect_jax.model.spec import PRECISIONS, ModelSpec
 from twoaspect_jax.scoring.thresholds import Thresholds
 from twoaspect_jax.versions import FORMAT_VERSION, read_json
 from twoaspect_jax.weights.migrations import MIGRATION_ERRORS, is_format_1, migrate_model_folder
 
 CONFIG, TENSORS = "config.json", "model.safetensors"
+CROPS = "aligned", "box"
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,8 @@ class SavedModel:
     thresholds: Thresholds
     mirror: bool = False  # whether predictions average each face with its mirror image
     precision: str = "auto"  # its run's train.precision, in which it was validated
+    crop: str = "aligned"  # or "box": the detector's box, at the model's image size
+    drawn: bool = False  # whether it knows only drawn faces
 
     @classmethod
     def untuned(cls, spec: ModelSpec, weights: Weights, trained: tuple[str, ...]) -> "SavedModel":
@@ -46,6 +50,18 @@ class SavedModel:
     def whole(self) -> bool:
         return any(not name.startswith(BACKBONE) for name in self.weights)
 
+    def by_the_clock(self) -> "SavedModel":
+        """Smooths by time where this one does by row, and the same at 30 frames a second."""
+        if self.spec.time_aware or self.spec.smoothing == "none":
+            return self
+        spec = dataclasses.replace(self.spec, time_aware=True)
+        weights = {}
+        for name, shape in weight_shapes(spec).items():
+            weights[name] = self.weights[name.replace("_memory/log_span/", "_memory/mu/")]
+            if "_memory/log_span/" in name:
+                weights[name] = np.full(shape, np.log(span_of(weights[name])), np.float32)
+        return dataclasses.replace(self, spec=spec, weights=weights)
+
     def describe(self) -> dict[str, Any]:
         """Everything but the weights, as JSON."""
         model = dataclasses.asdict(self.spec)
@@ -55,10 +71,11 @@ class SavedModel:
             "format_version": FORMAT_VERSION,
             "labels": labels,
             "trained": self.trained,
-            "preprocessing": {"face_size": FACE_SIZE, **preprocessing},
+            "preprocessing": {"face_size": FACE_SIZE, "crop": self.crop, **preprocessing},
             "model": model,
             "mirror": self.mirror,
             "precision": self.precision,
+            "drawn": self.drawn,
             "thresholds": dataclasses.asdict(self.thresholds),
         }
 
@@ -93,17 +110,19 @@ class SavedModel:
         )
         mirror, precision, trained = (description[k] for k in ("mirror", "precision", "trained"))
         thresholds = Thresholds(**description["thresholds"])
+        crop, drawn = preprocessing.get("crop", "aligned"), description.get("drawn", False)
         valid = {
+            "drawn": isinstance(drawn, bool),
             "mirror": isinstance(mirror, bool),
             "precision": precision in PRECISIONS,
             "trained": isinstance(trained, list) and set(trained) <= set(label_set.label_names),
-            "preprocessing": preprocessing["face_size"] == FACE_SIZE,
+            "preprocessing": preprocessing["face_size"] == FACE_SIZE and crop in CROPS,
             "thresholds": len(thresholds.au) == len(label_set.action_units),
         }
         for name, is_valid in valid.items():
             if not is_valid:
                 raise ValueError(f"{name} is {description[name]!r}")
-        return cls(spec, weights, tuple(trained), thresholds, mirror, precision)
+        return cls(spec, weights, tuple(trained), thresholds, mirror, precision, crop, drawn)
 
 
 def weight_shapes(spec: ModelSpec, whole: bool = True) -> dict[str, tuple[int, ...]]:

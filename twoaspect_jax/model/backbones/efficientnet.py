@@ -11,6 +11,7 @@ from twoaspect_jax.model.backbones.registry import Backbone, Keys
 from twoaspect_jax.model.layers import ConvBlock
 
 STEM, CHANNELS = 32, 1280
+TENSORFLOW_EPSILON = 1e-3
 STAGES = (  # blocks, features, kernel size, the first block's stride, and expansion
     (1, 16, 3, 1, 1),
     (2, 24, 3, 2, 6),
@@ -59,7 +60,9 @@ class EfficientNet(nnx.Module):
     """TensorFlow's weights need its padding, which is uneven at stride 2, and its epsilon."""
 
     def __init__(self, tensorflow: bool, *, rngs: nnx.Rngs):
-        form: dict[str, Any] = {"padded": "SAME", "epsilon": 1e-3} if tensorflow else {}
+        form: dict[str, Any] = (
+            {"padded": "SAME", "epsilon": TENSORFLOW_EPSILON} if tensorflow else {}
+        )
         conv: Callable[..., ConvBlock] = partial(ConvBlock, activation=nnx.silu, **form, rngs=rngs)
         block, inputs = partial(InvertedResidual, conv=conv, rngs=rngs), STEM
         self.stem = conv(3, STEM, (3, 3), strides=2)
