@@ -43,6 +43,16 @@ def ids_in(watcher, frames, fps=30):
     return [[seen.face for seen in watcher.watch(picture)[0]] for picture in pictures]
 
 
+def test_yunet_finds_what_opencv_finds_with_it(detector, heads):
+    pixels = scene((333, 170), (heads[0], 3, 5), (heads[1], 201, 11))
+    peer = cv2.FaceDetectorYN.create(str(detector), "", (333, 170), 0.3)
+    wanted = peer.detect(cv2.cvtColor(pixels, cv2.COLOR_RGB2BGR))[1]
+    wanted[:, :2] += wanted[:, 2:4] / 2
+    found = [[*points.view(float), score] for score, points in YuNet(detector)(pixels)]
+    assert len(found) == 2
+    np.testing.assert_allclose(found, wanted, atol=1e-3)
+
+
 @pytest.mark.parametrize(("size", "height"), [((1920, 1080), 40), ((3840, 2160), 70)])
 def test_small_faces_are_found_beside_a_large_one(watcher, heads, size, height):
     scale = {"dsize": None, "fx": height / 70, "fy": height / 70, "interpolation": cv2.INTER_AREA}

@@ -18,6 +18,7 @@ MOMENT = 30  # frames at 30 a second: for so long, a face's last place says wher
 SAME, SAME_IN_PLACE, NEW_LOOK = 0.12, 0.15, 0.08
 # More is allowed, by frames since the last sighting, of a face that has shown LIVELY looks.
 LIVELY, LIVELY_GAPS, LIVELY_DIFFERENCES = 4, (1, 3, 15), (0.15, 0.35, 0.5)
+LOOK_INTERVAL = 3  # frames between checks for a new look
 LOOKS_KEPT, LOOKS_COMPARED, PEOPLE_KEPT = 16, 8, 200
 
 
@@ -108,7 +109,8 @@ class Tracker:
     ) -> _Person:
         if 0 < (gap := clock - person.clock) <= MOMENT:
             person.velocity = (person.velocity + (face.centre - person.face.centre) / gap) / 2
-        if not person.looks or _least_difference(look, person.looks) > NEW_LOOK:
+        due = clock // LOOK_INTERVAL > person.clock // LOOK_INTERVAL
+        if not person.looks or (due and _least_difference(look, person.looks) > NEW_LOOK):
             # Someone who came back in profile, or behind a hand, is known only now.
             gone = [p for p in self._people if p.clock < person.arrived and p not in present]
             if person.looks and (known := _recognise(look, gone)):

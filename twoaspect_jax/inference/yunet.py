@@ -1,17 +1,21 @@
-"""YuNet, the face detector of Wu, Peng and Yu (2023), through OpenCV."""
+"""YuNet, the face detector of Wu, Peng and Yu (2023). ONNX Runtime runs it faster than OpenCV."""
 
+from itertools import batched
 from pathlib import Path
 
 import cv2
 import numpy as np
 
 from twoaspect_jax.errors import UserError
+from twoaspect_jax.onnx_runtime import open_session
 from twoaspect_jax.weights import hub
 
 REPOSITORY, FILE = "opencv/face_detection_yunet", "face_detection_yunet_2023mar.onnx"
 SHA256 = "8f2383e4dd3cfbb4553ea8718107fc0423210dc964f9f4280604804ed2552fa4"
 LEAST_SCORE = 0.3
-SHAPES_KEPT = 4
+MOST_OVERLAP = 0.3  # of two faces' boxes, as intersection over union
+STRIDES = 8, 16, 32  # it looks for a face in each cell of three grids
+OUTPUTS = [f"{kind}_{stride}" for stride in STRIDES for kind in ("cls", "obj", "bbox", "kps")]
 
 
 def default_detector() -> Path:
@@ -22,34 +26,37 @@ class YuNet:
     """It finds faces of about 20 to 300 px."""
 
     def __init__(self, path: Path | None = None):
+        import onnx
+
         path = path or default_detector()
-        self._weights = np.fromfile(path, np.uint8)
-        # One for each shape of picture, since OpenCV plans its memory anew when the shape changes.
-        self._networks: dict[tuple[int, ...], cv2.FaceDetectorYN] = {}
-        # OpenCV 5 warns of an option that its own detector sets.
-        cv2.utils.logging.setLogLevel(cv2.utils.logging.LOG_LEVEL_ERROR)
+        content = path.read_bytes()
         try:
-            self._network((32, 32))
-        except cv2.error:
+            model = onnx.load_model_from_string(content)
+            # The file fixes sizes, which its layers do not need.
+            for tensor in (model.graph.input[0], *model.graph.output):
+                tensor.type.tensor_type.ClearField("shape")
+            model.graph.ClearField("value_info")
+            self._session = open_session(model.SerializeToString())
+            self(np.zeros((1, 1, 3), np.uint8))
+        except Exception:  # Protobuf's and ONNX Runtime's have no common kind
             raise UserError(f"{path} is not a YuNet model; give {FILE}.") from None
 
     def __call__(self, pixels: np.ndarray) -> list[tuple[float, np.ndarray]]:
         """Each face's score, and as x + iy its box's centre, its box's size and five landmarks."""
-        network = self._network(pixels.shape[1::-1])
-        _, faces = network.detect(cv2.cvtColor(pixels, cv2.COLOR_RGB2BGR))
-        found = []
-        for face in [] if faces is None else faces.astype(float):
-            points = face[:14].view(complex)
-            points[0] += points[1] / 2
-            found.append((float(face[14]), points))
-        return found
-
-    def _network(self, size: tuple[int, ...]) -> cv2.FaceDetectorYN:
-        network = self._networks.pop(size, None)
-        if network is None:
-            no_config = np.empty(0, np.uint8)
-            network = cv2.FaceDetectorYN.create("onnx", self._weights, no_config, size, LEAST_SCORE)
-        self._networks[size] = network
-        if len(self._networks) > SHAPES_KEPT:
-            del self._networks[next(iter(self._networks))]
-        return network
+        height, width = pixels.shape[:2]
+        planes = np.zeros((1, 3, height + -height % 32, width + -width % 32), np.float32)
+        planes[0, :, :height, :width] = pixels.transpose(2, 0, 1)[::-1]  # blue comes first
+        outputs = [output[0] for output in self._session.run(OUTPUTS, {"input": planes})]
+        faces = []
+        for stride, grid in zip(STRIDES, batched(outputs, 4, strict=True), strict=True):
+            classes, objects, boxes, landmarks = grid
+            scores = np.sqrt(classes * objects)[:, 0]
+            for cell in np.flatnonzero(scores > LEAST_SCORE).tolist():
+                row, column = divmod(cell, planes.shape[-1] // stride)
+                offsets = np.concatenate([boxes[cell], landmarks[cell]], dtype=float)
+                points = offsets.view(complex) + complex(column, row)
+                points[1] = complex(*np.exp(offsets[2:4]))
+                faces.append((float(scores[cell]), stride * points))
+        corners = [np.array([at[0] - at[1] / 2, at[1]]).view(float).tolist() for _, at in faces]
+        kept = cv2.dnn.NMSBoxes(corners, [score for score, _ in faces], 0, MOST_OVERLAP)
+        return [faces[index] for index in kept]

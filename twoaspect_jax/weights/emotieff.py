@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import os
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +15,7 @@ from twoaspect_jax.model.assembly import Weights, assemble
 from twoaspect_jax.model.backbones.efficientnet import STAGES, TENSORFLOW_EPSILON
 from twoaspect_jax.model.smoothing import INITIAL_MU, span_of
 from twoaspect_jax.model.spec import IMAGENET_MEAN, IMAGENET_STD, ModelSpec
+from twoaspect_jax.onnx_runtime import open_session
 from twoaspect_jax.weights.saved import SavedModel, misfits, weight_shapes
 
 EXPRESSIONS = "Anger", "Contempt", "Disgust", "Fear", "Happiness", "Neutral", "Sadness", "Surprise"
@@ -108,11 +108,7 @@ def _trial_images() -> np.ndarray:
 
 
 def _run_graph(content: bytes, images: np.ndarray) -> np.ndarray:
-    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-    import onnxruntime
-
-    onnxruntime.disable_telemetry_events()
-    session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
+    session = open_session(content)
     name = session.get_inputs()[0].name
     batches = (image.transpose(2, 0, 1)[None] for image in images)
     return np.concatenate([session.run(None, {name: batch})[0] for batch in batches])
