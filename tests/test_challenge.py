@@ -6,12 +6,18 @@ import shutil
 from html.parser import HTMLParser
 
 import numpy as np
+import pandas as pd
 import pytest
 from support import GOOD_ROW, tiny_model, write_lines
 
 from twoaspect_jax.data.annotations import HEADER, read_rows
+from twoaspect_jax.errors import UserError
+from twoaspect_jax.reports.figure_files import write_figures
+from twoaspect_jax.reports.page import draw_plots
+from twoaspect_jax.reports.runs import study_run
 from twoaspect_jax.scoring import submissions
 from twoaspect_jax.scoring.thresholds import Thresholds
+from twoaspect_jax.versions import read_json
 from twoaspect_jax.weights.saved import write_model_folder
 
 VALIDATION = "validation_set_annotations.txt"
@@ -102,3 +108,28 @@ def test_the_report_is_self_contained_and_keeps_names_as_text(workdir, own_data,
     assert not {"script", "link", "b"} & {tag for tag, _ in tags}
     sources = [attributes["src"] for tag, attributes in tags if tag == "img"]
     assert len(sources) == 6 and all(source.startswith("data:image/png") for source in sources)
+
+    figures = tmp_path / "report-figures"
+    assert len(list(figures.glob("*.pdf"))) == len(list(figures.glob("*.csv"))) == 6
+    shown, scores = pd.read_csv(figures / "au_scores.csv"), read_json(workdir / "summary.json")
+    assert dict(zip(shown["au"], shown["f1"], strict=True)) == pytest.approx(
+        scores["f1_by_au"], abs=1e-4
+    )
+
+
+def test_figures_leave_out_unlabelled_tasks_and_replace_only_their_own(workdir, own_data, tmp_path):
+    rows = [line.split(",") for line in (own_data / VALIDATION).read_text().splitlines()[1:]]
+    lines = [",".join([row[0], "-5", "-5", "4", *["-1"] * 12]) for row in rows]
+    (own_data / VALIDATION).write_text("\n".join(lines))
+    run = dataclasses.replace(study_run(workdir, own_data), stages={})
+    shared, (own,) = plots = draw_plots([run])
+    assert shared["au_scores"] is None and own["timelines"].data["output"].nunique() == 1
+    (matrix,) = own["agreement"].figure.axes
+    assert matrix.child_axes[0].get_ylabel() == "Share of the label"
+
+    for suffix in (".svg", ".svg", ".pdf", ".pdf"):
+        write_figures(tmp_path / "figures", suffix, *plots)
+    assert set(pd.read_csv(tmp_path / "figures/agreement.csv")["expression_label"]) == {"Happiness"}
+    (tmp_path / "figures/curves.csv").write_text("my notes")
+    with pytest.raises(UserError, match="would be lost"):
+        write_figures(tmp_path / "figures", ".pdf", *plots)

@@ -132,7 +132,7 @@ def test_every_command_follows_the_labels(mixed_run, tmp_path, cli):
         crops = data / "cropped_aligned/validation-0"
         assert cli("predict", model, crops, "--aligned", *outputs)[0] == 0
     header, row, *_ = csv.reader(table.read_text().splitlines())
-    assert ",".join(header[8:]) == "expression,p_happiness,p_pain_<b>,p_neutral,AU12,AU9,AU01"
+    assert ",".join(header[8:-12]) == "expression,p_happiness,p_pain_<b>,p_neutral,AU12,AU9,AU01"
     assert row[8] == MIXED.expressions[np.argmax(np.array(row[9:12], float))]
     assert "AU9" in plot.read_text() and "Valence" not in plot.read_text()
 
@@ -175,7 +175,7 @@ def test_one_task_alone(own_data, tmp_path, cli, label_set, settings):
     crops, out = own_data / "cropped_aligned/validation-0", f"--out={tmp_path}/t.csv"
     assert cli("predict", run, crops, "--aligned", out, f"--plot={tmp_path}/p.png")[0] == 0
     header = (tmp_path / "t.csv").read_text().splitlines()[0]
-    assert tuple(header.split(",")[8:]) == label_set.label_names
+    assert tuple(header.split(",")[8:-12]) == label_set.label_names
 
 
 @pytest.mark.slow

@@ -11,7 +11,7 @@ from support import TESTS, optional, random_faces, relabel, tiny_config, tiny_mo
 import twoaspect_jax
 from twoaspect_jax.errors import UserError
 from twoaspect_jax.inference.predictor import Predictor
-from twoaspect_jax.labels import CHALLENGE
+from twoaspect_jax.labels import CHALLENGE, POSE_COLUMNS
 from twoaspect_jax.scoring.thresholds import Thresholds
 from twoaspect_jax.training.loop import train_and_evaluate
 from twoaspect_jax.weights.loading import load_model
@@ -48,7 +48,12 @@ def test_the_rest_is_empty_in_every_result(expressions_run, data, cli, tmp_path)
     status, _, errors = cli("predict", expressions_run, crops, "--aligned", *outputs)
     names, values = (line.split(",") for line in (tmp_path / "t.csv").read_text().splitlines()[:2])
     empty = {name for name, value in zip(names, values, strict=True) if not value}
-    assert status == 0 and empty == {"time", "valence", "arousal", *CHALLENGE.action_units}
+    assert status == 0 and empty - set(POSE_COLUMNS) == {
+        "time",
+        "valence",
+        "arousal",
+        *CHALLENGE.action_units,
+    }
     assert "valence, arousal, AUs" in errors
     plot = (tmp_path / "p.svg").read_text()
     assert "Happiness" in plot and "Valence" not in plot and "AU12" not in plot

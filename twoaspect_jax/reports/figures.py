@@ -5,14 +5,18 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import cv2
 import numpy as np
 import pandas as pd
+from matplotlib import colormaps
 from matplotlib.cm import ScalarMappable
+from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
 from sklearn.manifold import TSNE
 
 from twoaspect_jax.data.timeline import Timeline, time_order
 from twoaspect_jax.inference.rows import RowResults
+from twoaspect_jax.labels import FACE_SIZE
 from twoaspect_jax.reports.runs import RunStudy
 from twoaspect_jax.reports.style import BLUE, INK, ORANGE
 
@@ -162,30 +166,32 @@ def _series(results: RowResults, chosen: np.ndarray) -> list[tuple[str, int, np.
 def attention_maps(run: RunStudy) -> Plot | None:
     if "attention" not in run.stages:
         return None
-    faces, regions, columns = run.faces[:2], run.stages["attention"].shape[-1], 12
+    faces, attention = run.faces[:2], run.stages["attention"][:2]
+    regions, columns, pitch = attention.shape[-1], 12, FACE_SIZE + np.array([24, 8])
     lines = math.ceil(regions / columns)
-    figure = Figure(figsize=(WIDTH, 1.08 * lines * len(faces)))
-    grid = figure.subplots(lines * len(faces), columns, squeeze=False).reshape(len(faces), -1)
-    for axes in grid.flat:
-        axes.axis("off")
-    for face, maps, cells in zip(faces, run.stages["attention"], grid, strict=False):
-        for region, axes in enumerate(cells[:regions]):
-            axes.imshow(face.mean(axis=-1), cmap="gray", extent=(0, 1, 0, 1))
-            axes.imshow(
-                maps[..., region],
-                "inferno",
-                alpha=0.55,
-                extent=(0, 1, 0, 1),
-                interpolation="bicubic",
-            )
-            axes.set_title(region + 1, size=8, pad=2)
+    figure = Figure(figsize=(WIDTH, 1.05 * lines * len(faces)))
+    # One picture holds them all: a panel for each would take seconds to lay out.
+    axes, mosaic = figure.subplots(), np.ones((*pitch * (lines * len(faces), columns), 3))
+    for index, (face, maps) in enumerate(zip(faces, attention, strict=True)):
+        for region in range(regions):
+            row, column = divmod(region, columns)
+            top, left = pitch * (index * lines + row, column) + (20, 0)
+            mosaic[top : top + FACE_SIZE, left : left + FACE_SIZE] = _lit(face, maps[..., region])
+            axes.text(left + FACE_SIZE / 2, top - 4, str(region + 1), ha="center", size=8)
+    axes.imshow(mosaic, interpolation="none")
+    axes.axis("off")
     scale = ScalarMappable(cmap="inferno")
-    bar = figure.colorbar(scale, ax=grid.ravel().tolist(), fraction=0.015, pad=0.01, ticks=(0, 1))
+    bar = figure.colorbar(scale, axes.inset_axes((1.01, 0.05, 0.012, 0.85)), ticks=(0, 1))
     bar.set_ticklabels(["Its least", "Its most"])
-    attention = run.stages["attention"][: len(faces)]
     places = np.indices(attention.shape).reshape(4, -1) + 1
     data = dict(zip(("face", "row", "column", "region"), places, strict=True))
     return Plot(figure, pd.DataFrame(data | {"attention": attention.ravel()}))
+
+
+def _lit(face: np.ndarray, attention: np.ndarray) -> np.ndarray:
+    smooth = cv2.resize(attention, (FACE_SIZE, FACE_SIZE), interpolation=cv2.INTER_CUBIC)
+    heat = colormaps["inferno"](Normalize(attention.min(), attention.max())(smooth))
+    return 0.55 * heat[..., :3] + 0.45 * face.mean(axis=-1, keepdims=True) / 255
 
 
 def perspectives(run: RunStudy) -> Plot | None:
@@ -194,7 +200,10 @@ def perspectives(run: RunStudy) -> Plot | None:
     if tokens is None or tokens.shape[1] < 2:
         return None
     points = tokens.swapaxes(0, 1).reshape(-1, tokens.shape[-1])
-    embedded = TSNE(perplexity=min(30, len(points) / 3), random_state=0).fit_transform(points)
+    perplexity = min(30, len(points) / 3)
+    embedded = TSNE(perplexity=perplexity, max_iter=500, angle=0.8, random_state=0).fit_transform(
+        points
+    )
     figure = Figure(figsize=(WIDTH, 4.6))
     axes = figure.subplots()
     for index, half in enumerate(np.split(embedded, 2)):

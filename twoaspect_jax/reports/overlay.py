@@ -15,7 +15,7 @@ SMALLEST_SIDE = 480  # smaller pictures are enlarged, so that the text can be re
 CARD_WIDTH, TITLE, DIAL, AU_LINE = 136, 42, 108, 14
 STRIP_WIDTH, GAP, TAG = 296, 8, 16  # the cards' room, and the side of a box's number
 AUS_A_LINE, MOST_CARDS = 4, 12
-SUPERSAMPLING = 3  # Pillow draws shapes without antialiasing
+SMOOTH_FROM = 3  # pixels to a unit. Pillow has no antialiasing, so smaller cards are enlarged.
 WHITE, GREY, DARK = "#ffffff", "#b9c0c9", "#0b0d10"
 
 
@@ -43,7 +43,8 @@ def draw_overlay(
     colour_of = {face.id: colours.get(face.expression or "", WHITE) for face in faces}
     for face, box in zip(faces, boxes, strict=True):
         colour = colour_of[face.id]
-        pen.rounded_rectangle(box.tolist(), 8 * unit, None, colour, max(round(2.5 * unit), 1))
+        line = max(round(min(2.5 * unit, (box[2] - box[0]) / 25)), 1)
+        pen.rounded_rectangle(box.tolist(), 3 * line, None, colour, line)
         size = np.array([TAG * (0.4 + 0.6 * len(str(face.id))), TAG]) * unit
         if (tag := _free_place(size, box, boxes, image.size)) is not None:
             pen.rounded_rectangle(tag.tolist(), 4 * unit, colour)
@@ -94,7 +95,8 @@ def _card_height(face: Face) -> int:
 
 def _card(face: Face, colour: str, unit: float) -> Image.Image:
     """It has a part for each task that the model was trained for."""
-    scale = SUPERSAMPLING * unit
+    supersampling = math.ceil(SMOOTH_FROM / unit)
+    scale = supersampling * unit
     has_dial, height = _has_dial(face), _card_height(face)
     aus_top = TITLE + DIAL * has_dial
     card = Image.new("RGBA", (round(CARD_WIDTH * scale), round(height * scale)))
@@ -139,4 +141,4 @@ def _card(face: Face, colour: str, unit: float) -> Image.Image:
         )
         ink = "#12161c" if on else "#7c8693"
         write(left + 14, top + 6, au, _fitted(au, 8, 26), ink, "mm", bold=on)
-    return card.reduce(SUPERSAMPLING)
+    return card.reduce(supersampling)
