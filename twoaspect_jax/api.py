@@ -24,7 +24,7 @@ from twoaspect_jax.inference.results import Frame, csv_columns, write_frame
 from twoaspect_jax.inference.sampling import check_rate, sampled_pictures
 from twoaspect_jax.inference.watching import CropWatcher, FaceWatcher, Watcher
 from twoaspect_jax.inference.yunet import YuNet
-from twoaspect_jax.labels import FACE_SIZE, FRAME_RATE, LabelSet
+from twoaspect_jax.labels import FRAME_RATE, LabelSet
 from twoaspect_jax.model.network import stage_names
 from twoaspect_jax.spreadsheets import write_row
 from twoaspect_jax.user_code import run_file
@@ -88,8 +88,8 @@ class Model:
         self._aligned, self._detection_size = aligned, detection_size
         self._detector = Path(detector) if detector else None
         self._drawn_only = not force and any(model.drawn for model in predictor.models)
-        first = predictor.models[0]
-        self._box_side = first.spec.image_size if first.crop == "box" else 0
+        self._side = predictor.models[0].crop_side
+        self._box_side = self._side if predictor.models[0].crop == "box" else 0
         if not aligned and not self._drawn_only:  # a refusal needs no download
             self._watcher()
 
@@ -232,8 +232,7 @@ class Model:
             raise UserError(f"This model has no stage {unknown[0]!r}; use {', '.join(known)}.")
         names = names or tuple(name for name in known if name != "feature_map")
 
-        side = self._box_side or FACE_SIZE
-        crops = pipeline.stack_faces([as_face(as_rgb(face), side) for face in faces])
+        crops = pipeline.stack_faces([as_face(as_rgb(face), self._side) for face in faces])
         found = self.predictor.stages(crops, sorted({*names, "logits"} - {"outputs"}))
         outputs = self.predictor.outputs(found["logits"][:, None])
         logits = np.where(np.isnan(outputs), np.nan, found["logits"])
@@ -242,7 +241,7 @@ class Model:
 
     def _watcher(self) -> Watcher:
         if self._aligned:
-            return CropWatcher(self._box_side or FACE_SIZE)
+            return CropWatcher(self._side)
         return FaceWatcher(FaceFinder(self._yunet, self._detection_size), self._box_side)
 
     def _video(

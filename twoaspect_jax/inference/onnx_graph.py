@@ -11,7 +11,6 @@ from twoaspect_jax.hardware import PORTABLE
 from twoaspect_jax.inference.onnx_primitives import as_primitives
 from twoaspect_jax.inference.predictor import ensemble_weights, to_outputs
 from twoaspect_jax.inference.programs import face_maps, map_stages
-from twoaspect_jax.labels import FACE_SIZE
 from twoaspect_jax.model.assembly import assemble
 from twoaspect_jax.model.folding import fold_batch_norm
 from twoaspect_jax.model.smoothing import advance
@@ -35,7 +34,7 @@ def onnx_graph(saved: SavedModel) -> bytes:
 
     (people,) = jax.export.symbolic_shape("N")
     inputs = {
-        "faces": jax.ShapeDtypeStruct((people, FACE_SIZE, FACE_SIZE, 3), jnp.uint8),
+        "faces": jax.ShapeDtypeStruct((people, saved.crop_side, saved.crop_side, 3), jnp.uint8),
         "state": jax.ShapeDtypeStruct((people, len(label_set.output_names)), jnp.float32),
         "gaps": jax.ShapeDtypeStruct((people,), jnp.float32),
         "starts": jax.ShapeDtypeStruct((people,), jnp.bool_),

@@ -50,6 +50,10 @@ class SavedModel:
     def whole(self) -> bool:
         return any(not name.startswith(BACKBONE) for name in self.weights)
 
+    @property
+    def crop_side(self) -> int:
+        return self.spec.image_size if self.crop == "box" else FACE_SIZE
+
     def by_the_clock(self) -> "SavedModel":
         """Smooths by time where this one does by row, and the same at 30 frames a second."""
         if self.spec.time_aware or self.spec.smoothing == "none":
