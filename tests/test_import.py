@@ -141,6 +141,9 @@ def test_it_never_guesses_between_two_faces(cli, people, detector):
     assert faces[["frame", "valence"]].to_numpy().tolist() == [[0, 0.1], [1, 0.1], [2, 0.3]]
     assert faces["image"].str[:5].nunique() == 2 and faces["split"].nunique() == 1
 
+    write_video("pair.mp4", [np.hstack(scenes[n]) for n in (2, 2, 3)])
+    Path("labels.csv").write_text("frame,valence\n0,0\n1,0\n2,0\n")
+    assert "No labelled face is left" in cli(command[0], "pair.mp4", *command[3:], "--out=none")[2]
     Path("labels.csv").write_text("file,valence\ntalk,0.1\n")
     assert "No labelled face is left" in cli(*command, "--out=none")[2]
     Path("labels.csv").write_text("file,valence\nother,0.1\n")

@@ -153,6 +153,11 @@ def test_each_video_of_a_folder_gets_its_drawings(run):
         Path(f"study/seen/{name}-overlay.mp4") for name in names
     ]
     assert sorted(Path("plots").rglob("*.*")) == [Path(f"plots/{n}-timeline.png") for n in names]
+    overlay = Path("study/seen/b-overlay.mp4")
+    overlay.with_suffix(".partial.mp4").write_bytes(
+        overlay.read_bytes()[:2000]
+    )  # as a kill leaves it
+    assert run("study", "--out=t.csv", "--overlay=study/seen")[0] == 0
     assert "name a folder" in run("study", "--out=t.csv", "--overlay=one.mp4")[2]
 
 

@@ -7,9 +7,10 @@ from twoaspect_jax.errors import UserError
 from twoaspect_jax.labels import LabelSet
 
 if TYPE_CHECKING:
-    from twoaspect_jax.api import Model, Stream, load
+    from twoaspect_jax.api import Model, load
     from twoaspect_jax.data.source import dataset_builder
     from twoaspect_jax.inference.results import Face, Frame
+    from twoaspect_jax.inference.stream import Stream
     from twoaspect_jax.model.backbones import Backbone, register_backbone
 
 __version__ = "0.1.0"
@@ -27,9 +28,10 @@ __all__ = [
 ]
 
 _HOMES = {
-    "api": ("Model", "Stream", "load"),
+    "api": ("Model", "load"),
     "data.source": ("dataset_builder",),
     "inference.results": ("Face", "Frame"),
+    "inference.stream": ("Stream",),
     "model.backbones": ("Backbone", "register_backbone"),
 }
 

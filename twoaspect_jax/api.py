@@ -2,7 +2,6 @@
 
 import io
 import logging
-import math
 import os
 from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
@@ -22,6 +21,7 @@ from twoaspect_jax.inference.media import Clip, Picture, find_clips
 from twoaspect_jax.inference.predictor import Predictor
 from twoaspect_jax.inference.results import Frame, csv_columns, write_frame
 from twoaspect_jax.inference.sampling import check_rate, sampled_pictures
+from twoaspect_jax.inference.stream import Stream
 from twoaspect_jax.inference.watching import CropWatcher, FaceWatcher, Watcher
 from twoaspect_jax.inference.yunet import YuNet
 from twoaspect_jax.labels import FRAME_RATE, LabelSet
@@ -131,7 +131,7 @@ class Model:
         return read_table(text)
 
     def summary(self, table: "pd.DataFrame") -> "pd.DataFrame":
-        """A row for each person in each video of a table, or of any choice of its frames."""
+        """A row for each person in each video of a table, or of any stretch of its time."""
         from twoaspect_jax.inference.summary import summarise
 
         thresholds = dict(zip(self.label_set.action_units, self.predictor.thresholds, strict=True))
@@ -207,7 +207,7 @@ class Model:
         observations = (pipeline.observe(picture, watcher) for picture in pictures)
         return self._video(observations, two_way, smoothing)
 
-    def stream(self, fps: float = FRAME_RATE) -> "Stream":
+    def stream(self, fps: float = FRAME_RATE) -> Stream:
         """For live video. Each stream has its own faces and smoothing state."""
         check_rate(fps)
         self.check_suits()
@@ -267,28 +267,6 @@ class Model:
     @cached_property
     def _one_at_a_time(self) -> Predictor:
         return self.predictor.with_batch_size(1)
-
-
-class Stream:
-    """Predicts a live video one frame at a time, and keeps each face's smoothing state."""
-
-    def __init__(self, predictor: Predictor, watcher: Watcher, fps: float):
-        self._predictor, self._watcher, self._fps = predictor, watcher, fps
-        self._smoother = pipeline.FaceSmoother(predictor)
-        self._count, self._time = 0, -math.inf
-
-    def push(self, image: np.ndarray, time: float | None = None) -> Frame:
-        """Predicts the next RGB frame at once. `time` is in seconds; by default, 1 / fps later."""
-        if time is None:
-            time = self._time + 1 / self._fps if self._count else 0.0
-        if not self._time <= time < math.inf:
-            raise UserError(f"The time {time} does not follow the last frame's, {self._time}.")
-        picture = Picture("", self._count, time, as_rgb(image))
-        observation = pipeline.observe(picture, self._watcher)
-        (group,) = pipeline.with_logits(self._predictor, [observation])
-        self._smoother.go_on(group)
-        self._count, self._time = self._count + 1, time
-        return pipeline.to_frame(self._predictor, group[0])
 
 
 def _is_one_image(images: object) -> bool:

@@ -33,8 +33,16 @@ class Kind:
 
 
 OVERLAY_MARK, TIMELINE_MARK = "An overlay by twoaspect", "A timeline by twoaspect"
+
+
+def _is_overlay(path: Path) -> bool:
+    """An MP4's metadata comes last, so one that a kill cut short has only its encoder's mark."""
+    marks = [OVERLAY_MARK, *["x264 - core"] * path.stem.endswith(".partial")]
+    return any(Kind.marked("", mark).recognises(path) for mark in marks)
+
+
 DRAWINGS = {  # by how their names end, in a folder of them
-    "-overlay": Kind.marked("an overlay", OVERLAY_MARK),
+    "-overlay": Kind("an overlay", _is_overlay),
     "-timeline": Kind.marked("a timeline", TIMELINE_MARK),
 }
 

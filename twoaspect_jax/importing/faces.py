@@ -34,11 +34,13 @@ def labelled_faces(
     source, problems = str(clip.files[0]), list[str]()
     faces: dict[Span, list[LabelledFace]] = defaultdict(list)
     missed: dict[Span, Counter[str]] = defaultdict(Counter)
+    alone = Counter[int]()  # by track: the frames that it has to itself, less those that it shares
     for picture, due in _labelled_pictures(clip, spans, fps, problems):
         if not due:
             watcher.glance(picture)
             continue
         sightings, crops = watcher.watch(picture)
+        alone.update({seen.face: 1 if len(sightings) == 1 else -1 for seen in sightings})
         for span in due:
             chosen = _choose(sightings, span.face)
             if isinstance(chosen, str):
@@ -50,7 +52,8 @@ def labelled_faces(
 
     for span in spans:
         # A face that is alone for a moment may be the wrong one of two.
-        unsure = len({face.track for face in faces[span]}) > 1
+        tracks = {face.track for face in faces[span]}
+        unsure = len(tracks) > 1 or (len(faces[span]) == 1 and alone[min(tracks)] < 0)
         if not span.face and (unsure or missed[span][SEVERAL] > len(faces[span])):
             missed[span][SEVERAL] += len(faces.pop(span))
         if not faces[span] and not missed[span].total() and not problems:
