@@ -167,7 +167,7 @@ WANTED = [(0, 90.5, -0.25, "None"), (90.5, 3600, 1, "Very glad")]
     [
         "file,start,end,valence,label\ncafé 1.mp4,0,90.5,-0.25,None\ncafé 1,90.5,3600,1,Very glad",
         "\ufeffsep=;\r\nMy study\r\n\r\nNr;Start (s);End (s);Valence;Emotion;\r\n"
-        "1;0;90,5;-0,25;None;\r\n;;;;\r\n2;90,5;3600;1;Very  glad;\r\n",
+        "1;0;90,5;-0,25;None;\r\n;;;;\r\n2;90,5;3,6E+03;1;Very  glad;\r\n",
         "LABEL\tvalence\tonset\toffset\tVideo\n"
         "None\t\u22120.25\t0:00\t1:30.5\tC:\\x\\CAFE\u0301 1.MP4\n"
         "Very glad\t1.0\t00:01:30,500\t1:00:00\t./café 1.mp4\n",
@@ -199,6 +199,7 @@ def test_excels_times_and_its_guess_at_minutes():
         ("a.mp4,0,1,calm", "has no header"),
         ("start,end,valence\n0,1,7", "line 2: valence is '7'; use a number from -1 to 1"),
         ("start,end,valence\n0,1,0,5", "line 2 has more fields"),
+        ('start,end,valence\n0,"1,290",0', "1,290 is unclear"),
         ("start,end,valence\n2,1,0", "ends before"),
         ("start,valence\n2,0", "it gives start; give start and end"),
         ("time,valence\n2,0\n3,1", "start and end"),
@@ -215,7 +216,7 @@ def test_an_unclear_sheet_is_refused_with_the_cause(text, message):
 
 
 def test_any_name_can_be_a_class():
-    given = ["0", "-1", "+1", "sad, very", "Glad", "glad", "_other", "=A1"]
+    given = ["0", "-1", "+1", "sad, very", "Glad", "glad.", "_other", "=A1"]
     wanted = [
         "class 0",
         "class -1",

@@ -40,18 +40,22 @@ class Labelled:
     left_out: list[LeftOut] = field(default_factory=list)
 
 
+def _as_meant(name: str) -> str:
+    return " ".join(name.split()).removesuffix(".")
+
+
 def class_names(given: Iterable[str]) -> dict[str, str]:
-    """Each as a label may be called. Those that differ only in case or spaces are one class."""
+    """Each as a label may be called. Those that differ only in case, spaces or a stop are one."""
     names: dict[str, str] = {}
     first_of: dict[str, str] = {}
     for original in given:
-        plain = "".join(letter if letter.isprintable() else " " for letter in original)
+        plain = "".join(letter if letter.isprintable() else " " for letter in _as_meant(original))
         name = " ".join(re.sub(r'[,;"=@]|(?<= )\+', " ", plain).split())
         if NUMBER.fullmatch(name) or not name[:1].isalnum():
             name = f"class {name.replace('+', 'plus ')}"
         name = name[:LONGEST_NAME].strip()
         first = first_of.setdefault(name_key(name), original)
-        if name_key(" ".join(first.split())) != name_key(" ".join(original.split())):
+        if name_key(_as_meant(first)) != name_key(_as_meant(original)):
             raise UserError(f"The classes {first!r} and {original!r} are too alike; rename one.")
         names[original] = names.get(first, name)
     return names

@@ -14,7 +14,7 @@ from twoaspect_jax.inference.media import Clip, find_clips
 from twoaspect_jax.labels import VA_NAMES, LabelSet
 
 NO_LABEL = {"", "na", "n/a", "nan", "null", "#n/a", "-", "?"}
-TIME = re.compile(r"(?:(?:(\d+):)?(\d+):)?(\d+(?:[.,]\d*)?|\.\d+) ?s?")
+TIME = re.compile(r"(?:(?:(\d+):)?(\d+):)?((?:\d+(?:[.,]\d*)?|\.\d+)(?:[eE][+-]?\d\d?)?) ?s?")
 YES_OR_NO = {"true": "1", "yes": "1", "false": "0", "no": "0"}
 
 

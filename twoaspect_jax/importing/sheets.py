@@ -29,6 +29,7 @@ HEADINGS = {  # each column, and what else it may be called
 }
 MEANINGS = {name: key for key, others in HEADINGS.items() for name in [key, *others.split()]}
 ACTION_UNIT = re.compile(r"au_?0*(\d+)")
+THOUSANDS = re.compile(r"[1-9]\d{0,2},\d{3}")  # or decimals
 SECONDS = re.compile(r"_(s|sec|secs|seconds)$")
 Row = tuple[int, dict[str, str]]  # its number in the file, and its cells by column
 Cells = list[tuple[int, list[str]]]
@@ -47,7 +48,8 @@ def read_sheet(path: Path) -> list[Row]:
         )
     if len(tables) > 1 and path.suffix.lower().startswith(".xls"):
         raise UserError(f"{path} has labels on the sheets {some_of(list(tables))}; keep one.")
-    (line, header), *rows = max(tables.values(), key=lambda table: _known(table[0][1]))
+    reading = max(tables, key=lambda name: _known(tables[name][0][1]))
+    (line, header), *rows = tables[reading]
     columns = list(map(_meaning, header))
     if repeated := [name for name in columns if name and columns.count(name) > 1]:
         both = some_of([h for h, name in zip(header, columns, strict=True) if name == repeated[0]])
@@ -66,6 +68,10 @@ def read_sheet(path: Path) -> list[Row]:
             for name, cell in zip(columns, cells + [""] * len(header), strict=False)
             if name
         }
+        if reading == "," and (unclear := list(filter(THOUSANDS.fullmatch, row.values()))):
+            raise UserError(
+                f"{path}, line {line}: {unclear[0]} is unclear; write it without a comma."
+            )
         if any(row.values()) and cells != header:
             found.append((line, row))
     return found
