@@ -170,4 +170,6 @@ def _report(
             f"People were told apart by their files and their looks; check {out / SOURCES}. To be "
             "sure, name them: in a sheet's person column, or with folders as CLASS/PERSON/."
         )
-    return "\n".join([*lines, f"Wrote {out}. Train on it with --config=small --config.data.root."])
+    return "\n".join(
+        [*lines, f"Wrote {out}. Next: twoaspect train --config=small --config.data.root={out}"]
+    )

@@ -12,7 +12,9 @@ from twoaspect_jax.inference.appearance import Look, difference
 from twoaspect_jax.inference.tracking import SAME_IN_PLACE
 from twoaspect_jax.progress import progress_bar
 
-NEIGHBOURS = 3  # the likeliest others, with which each is compared
+NEIGHBOURS = 6  # the likeliest others, with which each is compared
+# The most alike of them counts up to this difference: joining two people costs less than a leak.
+NEAREST = 0.22
 BLOCK = 256
 
 
@@ -52,8 +54,10 @@ def _lookalikes(takes: Sequence[Take]) -> list[tuple[int, int]]:
         if index % BLOCK == 0:
             likeness = outlines[index : index + BLOCK] @ outlines.T
         count, own = min(NEIGHBOURS + 1, len(takes)), look(index)
-        for other in np.argpartition(-likeness[index % BLOCK], count - 1)[:count].tolist():
-            if other != index and difference(own, look(other)) < SAME_IN_PLACE:
+        others = np.argpartition(-likeness[index % BLOCK], count - 1)[:count].tolist()
+        compared = sorted((difference(own, look(o)), o) for o in others if o != index)
+        for rank, (change, other) in enumerate(compared):
+            if change < (SAME_IN_PLACE if rank else NEAREST):
                 pairs.append((index, other))
     return pairs
 
