@@ -9,6 +9,7 @@ import numpy as np
 SIDE, MARGIN = 56, 8
 EYES_TO_MOUTH = np.s_[MARGIN : -MARGIN - 6, MARGIN:-MARGIN]
 INSIDE = np.s_[4:-4, 4:-4]
+UNCHANGED = 0.998  # two outlines' product, as from frame to frame; two people's reach 0.97
 ITERATIONS = cv2.TERM_CRITERIA_COUNT | cv2.TERM_CRITERIA_EPS, 10, 0.01
 
 
@@ -38,6 +39,8 @@ def difference(one: Look, other: Look) -> float:
 
     The two are first laid over each other: the landmarks' noise would outweigh all else.
     """
+    if one.outline @ other.outline > UNCHANGED:
+        return 0
     middle = np.ascontiguousarray(one.detail[EYES_TO_MOUTH])
     shifts = cv2.matchTemplate(other.detail[:-6], middle, cv2.TM_CCOEFF_NORMED)
     _, likeness, _, (x, y) = cv2.minMaxLoc(shifts)

@@ -44,8 +44,8 @@ class YuNet:
     def __call__(self, pixels: np.ndarray) -> list[tuple[float, np.ndarray]]:
         """Each face's score, and as x + iy its box's centre, its box's size and five landmarks."""
         height, width = pixels.shape[:2]
-        planes = np.zeros((1, 3, height + -height % 32, width + -width % 32), np.float32)
-        planes[0, :, :height, :width] = pixels.transpose(2, 0, 1)[::-1]  # blue comes first
+        padded = cv2.copyMakeBorder(pixels, 0, -height % 32, 0, -width % 32, cv2.BORDER_CONSTANT)
+        planes = np.array([cv2.split(padded)[::-1]], np.float32)  # blue comes first
         outputs = [output[0] for output in self._session.run(OUTPUTS, {"input": planes})]
         faces = []
         for stride, grid in zip(STRIDES, batched(outputs, 4, strict=True), strict=True):

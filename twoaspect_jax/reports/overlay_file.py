@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import av
-from av.video.reformatter import ColorPrimaries, ColorRange, Colorspace, ColorTrc
+from av.video.reformatter import ColorPrimaries, ColorRange, Colorspace, ColorTrc, VideoReformatter
 from PIL import ExifTags, Image
 
 from twoaspect_jax.errors import UserError
@@ -52,6 +52,7 @@ def _image(clip: Clip, colours: dict[str, str], path: Path) -> Iterator[Painter]
 def _video(fps: float | None, clip: Clip, colours: dict[str, str], path: Path) -> Iterator[Painter]:
     # The clip is decoded a second time, so that no pixels are held while predictions catch up.
     pictures, last_stamp = clip.pictures([], sampler(fps)), -1
+    converter = VideoReformatter()  # it keeps its tables from frame to frame
     sound: Soundtrack | None = None
 
     def paint(frame: Frame) -> None:
@@ -65,8 +66,8 @@ def _video(fps: float | None, clip: Clip, colours: dict[str, str], path: Path) -
                 sound = held.enter_context(closing(Soundtrack(clip.files[0], container)))
         stream = container.streams[0]
         codec = stream.codec_context
-        coded = drawn.reformat(
-            *(codec.width, codec.height, codec.pix_fmt),
+        coded = converter.reformat(
+            *(drawn, codec.width, codec.height, codec.pix_fmt),
             dst_colorspace=Colorspace.ITU709,
             dst_color_range=ColorRange.MPEG,
         )
@@ -91,6 +92,7 @@ def _add_stream(container: Any, width: int, height: int) -> None:
     codec = stream.codec_context
     codec.width, codec.height = width + width % 2, height + height % 2  # as H.264 requires
     codec.pix_fmt, codec.time_base = "yuv420p", TICK
+    codec.thread_type = "FRAME"  # so that it encodes while the next frame is drawn
     # Without tags, players guess the colours from the picture's size.
     codec.colorspace, codec.color_range = Colorspace.ITU709, ColorRange.MPEG
     codec.color_primaries, codec.color_trc = ColorPrimaries.BT709, ColorTrc.BT709
