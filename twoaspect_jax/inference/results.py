@@ -95,16 +95,15 @@ def csv_columns(label_set: LabelSet) -> list[str]:
 def csv_rows(frame: Frame, label_set: LabelSet) -> Iterator[list[object]]:
     """One for each face, or one with empty predictions for a frame that has none."""
     start: list[object] = [frame.source, frame.index, _decimal(frame.time)]
-    rows = []
     for face in frame.faces:
         box = [_decimal(side, 1) for side in face.box]
         outputs = map(_decimal, face.outputs(label_set))
         fields = _with_expression(outputs, face.expression or "", label_set)
         landmarks = [_decimal(place, 1) for point in face.landmarks for place in point]
         pose = _decimal(face.confidence, 3), _decimal(face.roll, 1), *landmarks
-        rows.append([*start, face.id, *box, *fields, *pose])
-    for row in rows or [start]:
-        yield row + [""] * (len(csv_columns(label_set)) - len(row))
+        yield [*start, face.id, *box, *fields, *pose, *[""] * (len(POSE_COLUMNS) - len(pose))]
+    if not frame.faces:
+        yield start + [""] * (len(csv_columns(label_set)) - len(start))
 
 
 def _with_expression(outputs: Iterable[str], expression: str, label_set: LabelSet) -> list[str]:

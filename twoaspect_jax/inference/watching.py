@@ -73,9 +73,11 @@ class FaceWatcher:
         gaps = [clock - self._last_seen[id] if id in self._last_seen else None for id in ids]
         self._last_seen |= dict.fromkeys(ids, clock)
         self._clock = clock
+        places = list(map(_place, faces))
         if self._box_side:
-            crops = [_box_crop(pyramid, face, self._box_side) for face in faces]
-        return list(map(Sighting, ids, map(_place, faces), gaps)), crops
+            pairs = zip(faces, places, strict=True)
+            crops = [_box_crop(pyramid, face, place, self._box_side) for face, place in pairs]
+        return list(map(Sighting, ids, places, gaps)), crops
 
     def _follow(
         self, picture: Pyramid, clock: float
@@ -99,8 +101,7 @@ def _place(face: Detection) -> Place:
     return Place(box, face.confidence, roll, landmarks)
 
 
-def _box_crop(picture: Pyramid, face: Detection, side: int) -> np.ndarray:
-    place = _place(face)
+def _box_crop(picture: Pyramid, face: Detection, place: Place, side: int) -> np.ndarray:
     assert place.roll is not None
     if turn := place.roll * float(np.interp(abs(place.roll), BOX_TILTS, (0, 1))):
         step = face.size.real / side * turned_by(turn)

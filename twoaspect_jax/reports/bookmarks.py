@@ -22,12 +22,11 @@ class Bookmarks:
         self._path = self._table.with_name(f".{self._table.name}.done")
         # The last part ends the run, and a stream cannot be taken up again.
         self._keys = [] if is_stream(table.path) else [_key(settings, p) for p in parts[:-1]]
-        self._lines: list[str] = []
         self._size = self._checksum = 0
 
     def find(self) -> tuple[int, int, list[str]]:
         """The parts that are done, their bytes in the table, and their inputs' problems."""
-        problems = []
+        done, problems = [], []
         with suppress(OSError, ValueError, KeyError, TypeError):  # a kill may cut a line short
             lines = self._path.read_text(encoding="ascii").splitlines()
             for key, line in zip(self._keys, lines, strict=False):
@@ -35,11 +34,11 @@ class Bookmarks:
                 if mark["key"] != key or mark["checksum"] != self._checksum_to(mark["size"]):
                     break
                 self._size, self._checksum = mark["size"], mark["checksum"]
-                self._lines.append(line)
+                done.append(line)
                 problems += mark["problems"]
         self.clear()
-        self._append(self._lines)
-        return len(self._lines), self._size, problems
+        self._append(done)
+        return len(done), self._size, problems
 
     def add(self, part: int, problems: list[str], begun: bool) -> None:
         """Until the table is `begun`, its file is an earlier run's."""
