@@ -69,6 +69,28 @@ def test_a_small_newcomer_is_found_within_half_a_second_and_then_in_every_frame(
     assert ids_in(watcher(), frames)[15:] == [[0]] * 5
 
 
+@pytest.mark.parametrize("dimming", [1, 5])
+def test_someone_who_appears_at_once_is_found_at_once(watcher, heads, dimming):
+    placed = (heads[0], 40, 100), (heads[1], 400, 150)
+    frames = [scene((640, 360), *placed[: 1 + (n > 1)]) // dimming for n in range(4)]
+    assert ids_in(watcher(), frames) == [[0], [0], [0, 1], [0, 1]]
+
+
+def test_someone_who_fades_in_is_found_within_five_frames(watcher, heads):
+    empty, full = scene((640, 360)), scene((640, 360), (heads[1], 400, 150))
+    frames = [cv2.addWeighted(full, n / 30, empty, 1 - n / 30, 0) for n in range(30)]
+    first = next(n for n, pixels in enumerate(frames) if in_photo(watcher(), pixels)[0])
+    assert ids_in(watcher(), frames)[first + 4] == [0]
+
+
+def test_a_followed_face_spares_most_scans(detector, heads):
+    yunet, widths = YuNet(detector), []
+    find = FaceFinder(lambda pixels: widths.append(pixels.shape[1]) or yunet(pixels))
+    frames = [scene((640, 360), (heads[0], 40 + 3 * n, 100)) for n in range(30)]
+    assert ids_in(FaceWatcher(find), frames) == [[0]] * 30
+    assert 6 <= widths.count(320) < 10 and widths.count(640) == 2
+
+
 @pytest.mark.parametrize("degrees", [25, 60, 90, 180, -90, -130])
 def test_a_turned_face_gives_an_upright_crop(watcher, real_faces, degrees):
     photo = read_image(real_faces / "photos/london_002_smiling.jpg")[0]

@@ -10,7 +10,7 @@ import pytest
 from flax import nnx
 
 from twoaspect_jax.model import kernels
-from twoaspect_jax.model.folding import fold_batch_norm, use_winograd
+from twoaspect_jax.model.folding import fold_batch_norm, tune_for_cpu
 from twoaspect_jax.model.kernels.transformer import attend_in_pairs
 from twoaspect_jax.model.layers import ConvBlock, batch_norm, open_branches
 from twoaspect_jax.model.precision import set_dtype
@@ -195,6 +195,14 @@ def test_own_gradients_in_half_precision(form, dtype):
     assert_same_value_and_gradients(ours, stock, block, x, tolerance=tolerance)
 
 
+def test_a_cpus_silu():
+    block = ConvBlock(1, 1, (1, 1), activation=nnx.silu, rngs=nnx.Rngs(0))
+    tune_for_cpu(block)
+    x = jnp.append(jnp.linspace(-20, 20, 999), jnp.array([-1e4, 1e4]))
+    assert block.activation is not nnx.silu
+    np.testing.assert_allclose(block.activation(x), nnx.silu(x), rtol=1e-6, atol=3e-6)
+
+
 def test_gelu():
     assert_same_value_and_gradients(kernels.gelu, partial(nnx.gelu, approximate=False), normal(99))
 
@@ -204,7 +212,7 @@ def test_gelu():
 def test_folding_and_winograd(size, padded):
     def folded(block, x):
         fold_batch_norm(block)
-        use_winograd(block)
+        tune_for_cpu(block)
         return block(x)
 
     block, x = random_layer(ConvBlock, 4, 6, size, padded=padded), normal(2, 13, 14, 4)

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from twoaspect_jax.inference.changes import Changes
 from twoaspect_jax.inference.cropping import Pyramid, roll_of, turned_by
 from twoaspect_jax.inference.symmetry import tilt
 from twoaspect_jax.inference.yunet import YuNet
@@ -19,7 +20,8 @@ MIDDLE = (WINDOW - 1) * (0.5 + 0.5j)
 CONFIDENT, CONFIDENT_IF_TURNED, SURELY_UPRIGHT, WORTH_A_QUICK_LOOK = 0.8, 0.88, 0.91, 0.7
 TURNS = (45, -45, 90, -90, 135, -135, 180)
 QUICK_SCAN, FINE_SCANS = 320, (640, 1600)  # the picture's longer side
-FINE_SCAN_INTERVAL = 15  # frames at 30 a second
+QUICK_SCAN_INTERVAL, FINE_SCAN_INTERVAL = 5, 15  # frames at 30 a second
+OWN_MOTION = 0.8  # face heights from its centre, within which a change is no sign of a newcomer
 # A window stays while its face is this near its middle, so that a still face's crop stays still.
 SLACK, SLACK_DEGREES = 0.1, 4
 
@@ -51,22 +53,29 @@ class FaceFinder:
         self._yunet, self._scan_size = yunet, scan_size
         self._followed: list[Detection] = []
         self._lost: list[Detection] = []  # since the last fine scan
-        self._scanned_at = -math.inf
+        self._scanned_at = self._fine_at = -math.inf
+        self._changes = Changes()
 
     def __call__(self, picture: Pyramid, clock: float) -> list[Detection]:
         """From left to right."""
-        due = clock - self._scanned_at >= FINE_SCAN_INTERVAL - 1e-6
+        due = clock - self._fine_at >= FINE_SCAN_INTERVAL - 1e-6
         look = self._look_every_way if due else self._look
         again = [(face, look(picture, face.window)) for face in self._followed]
         lost = [face for face, found in again if not found]
         faces = [found for _, found in again if found]
         faces += filter(None, (self._look(picture, face.window) for face in self._lost))
         self._lost = lost if due else self._lost + lost
-        self._scanned_at = clock if due else self._scanned_at
+        self._fine_at = clock if due else self._fine_at
 
-        for window in self._scan(picture, fine=due or bool(lost or self._scan_size)):
-            if not any(face.holds(window.centre) for face in faces):
-                faces += filter(None, [self._look_every_way(picture, window)])
+        fine = due or bool(lost or self._scan_size)
+        places = self._changes.sudden(picture)
+        for face in faces:
+            places = places[abs(places - face.centre) > OWN_MOTION * face.size.imag]
+        if fine or len(places) or clock - self._scanned_at >= QUICK_SCAN_INTERVAL - 1e-6:
+            self._scanned_at = clock
+            for window in self._scan(picture, fine):
+                if not any(face.holds(window.centre) for face in faces):
+                    faces += filter(None, [self._look_every_way(picture, window)])
         self._followed = []
         for face in sorted(faces, key=lambda face: -face.confidence):
             if not any(other.holds(face.centre) for other in self._followed):

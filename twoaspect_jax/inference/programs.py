@@ -13,7 +13,7 @@ from jax import Array
 
 from twoaspect_jax.model.assembly import Weights, assemble
 from twoaspect_jax.model.backbones import Backbone, find_backbone
-from twoaspect_jax.model.folding import fold_batch_norm, use_winograd
+from twoaspect_jax.model.folding import fold_batch_norm, tune_for_cpu
 from twoaspect_jax.model.network import Stages, TwoAspect
 from twoaspect_jax.model.preprocessing import preprocess, to_unit_range
 from twoaspect_jax.model.spec import ModelSpec
@@ -31,9 +31,9 @@ def _fold(weights: Weights, spec: ModelSpec, _: Backbone, dtype: Any, device: An
     """The entry is part of the cache's key, since a name can be registered anew."""
     model = assemble(spec, weights, dtype, device=device)
     fold_batch_norm(model)
-    # Winograd's tiles pay only on a CPU, and magnify rounding too much for half precision.
+    # These forms pay only on a CPU, and magnify rounding too much for half precision.
     if device.platform == "cpu" and dtype == jnp.float32:
-        use_winograd(model)
+        tune_for_cpu(model)
     return model
 
 

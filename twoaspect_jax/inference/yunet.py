@@ -47,16 +47,21 @@ class YuNet:
         padded = cv2.copyMakeBorder(pixels, 0, -height % 32, 0, -width % 32, cv2.BORDER_CONSTANT)
         planes = np.array([cv2.split(padded)[::-1]], np.float32)  # blue comes first
         outputs = [output[0] for output in self._session.run(OUTPUTS, {"input": planes})]
-        faces = []
-        for stride, grid in zip(STRIDES, batched(outputs, 4, strict=True), strict=True):
-            classes, objects, boxes, landmarks = grid
-            scores = np.sqrt(classes * objects)[:, 0]
-            for cell in np.flatnonzero(scores > LEAST_SCORE).tolist():
-                row, column = divmod(cell, planes.shape[-1] // stride)
-                offsets = np.concatenate([boxes[cell], landmarks[cell]], dtype=float)
-                points = offsets.view(complex) + complex(column, row)
-                points[1] = complex(*np.exp(offsets[2:4]))
-                faces.append((float(scores[cell]), stride * points))
-        corners = [np.array([at[0] - at[1] / 2, at[1]]).view(float).tolist() for _, at in faces]
-        kept = cv2.dnn.NMSBoxes(corners, [score for score, _ in faces], 0, MOST_OVERLAP)
-        return [faces[index] for index in kept]
+        columns = planes.shape[-1]
+        grids = zip(STRIDES, batched(outputs, 4, strict=True), strict=True)
+        found = [_decode(stride, columns // stride, *grid) for stride, grid in grids]
+        scores, points = map(np.concatenate, zip(*found, strict=True))
+        corners = np.stack([points[:, 0] - points[:, 1] / 2, points[:, 1]], axis=1).view(float)
+        kept = cv2.dnn.NMSBoxes(corners.tolist(), scores.tolist(), 0, MOST_OVERLAP)
+        return [(float(scores[index]), points[index]) for index in kept]
+
+
+def _decode(stride: int, columns: int, *grid: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The scores and points of the cells that may hold a face."""
+    classes, objects, boxes, landmarks = grid
+    scores = np.sqrt(classes * objects)[:, 0]
+    (cells,) = np.nonzero(scores > LEAST_SCORE)
+    offsets = np.concatenate([boxes[cells], landmarks[cells]], axis=1, dtype=float)
+    points = offsets.view(complex) + (cells % columns + 1j * (cells // columns))[:, None]
+    points[:, 1:2] = np.exp(offsets[:, 2:4]).view(complex)
+    return scores[cells], stride * points

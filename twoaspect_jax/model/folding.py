@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import jax.numpy as jnp
 from flax import nnx
 from jax import Array, lax
 
@@ -44,14 +45,22 @@ def fold_batch_norm(model: nnx.Module) -> None:
         block.bn = Shift((bn.bias[...] - bn.mean[...] * gain).astype(conv.kernel.dtype))
 
 
-def use_winograd(model: nnx.Module) -> None:
-    """In this package's own blocks, whose layers nothing else reads."""
+def tune_for_cpu(model: nnx.Module) -> None:
+    """In this package's own blocks, whose layers nothing else reads. For float32 alone."""
     block: Any
     for _, block in list(nnx.iter_modules(model)):
         if isinstance(block, ConvBlock):
             block.conv = _faster(block.conv)
+            if block.activation is nnx.silu:
+                block.activation = _silu
         elif isinstance(block, vgg.Stage):
             block.convs = nnx.List(map(_faster, block.convs))
+
+
+def _silu(x: Array) -> Array:
+    """XLA would give the sigmoid a pass over the map of its own."""
+    half = x / 2
+    return half + half * jnp.tanh(half)
 
 
 def _faster(conv: nnx.Conv) -> Any:

@@ -19,7 +19,8 @@ def pad_map(x: Array, padding: Padding, strides: Strides = (1, 1)) -> Array:
 
 
 def _weighted_views(padded: Array, kernel: Array, strides: Strides) -> Array:
-    views = windows(padded.astype(jnp.float32), kernel.shape[:2], strides)
+    # Without the barrier, XLA reads the middle view from before the padding, and stores both maps.
+    views = windows(lax.optimization_barrier(padded).astype(jnp.float32), kernel.shape[:2], strides)
     taps = kernel.reshape(len(views), -1)
     return reduce(jnp.add, [view * taps[i] for i, view in enumerate(views)]).astype(padded.dtype)
 
