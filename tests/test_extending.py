@@ -9,7 +9,7 @@ import sys
 import numpy as np
 import pytest
 from PIL import Image
-from support import EXAMPLES, TESTS, optional, random_faces, tiny_flags
+from support import EXAMPLES, HEADLESS, TESTS, optional, random_faces, tiny_flags
 
 import twoaspect_jax
 from twoaspect_jax import UserError
@@ -34,7 +34,7 @@ def test_the_seven_classes_example(data, tmp_path):
                 parents=True, exist_ok=True
             )
             shutil.copy(photo, folder / f"photo {index}.jpg")
-    flags = tiny_flags("data", train__epochs=1, data__keep_partial_labels=False)[1:]
+    flags = tiny_flags("data", **HEADLESS, train__epochs=1, data__keep_partial_labels=False)[1:]
     example = [sys.executable, EXAMPLES / "seven_classes.py", "crops", "data", *flags]
     subprocess.run(example, cwd=tmp_path, check=True)
     summary = json.loads((tmp_path / "runs/seven_classes/summary.json").read_text())

@@ -2,7 +2,7 @@
 
 import json
 import re
-from functools import partial
+from functools import cache, partial
 from types import SimpleNamespace
 
 import jax
@@ -14,7 +14,7 @@ from test_train_step import BATCH, set_up, take
 
 import twoaspect_jax
 from twoaspect_jax.config import load_config
-from twoaspect_jax.devices import choose_precision
+from twoaspect_jax.devices import choose_precision, shardings
 from twoaspect_jax.errors import UserError
 from twoaspect_jax.inference import programs
 from twoaspect_jax.inference.predictor import Predictor
@@ -88,22 +88,28 @@ def test_precision_suits_the_device(platform, capability, wanted):
     )
 
 
+STEPS = 150
+
+
+@cache
+def quick_learner(precision, seed=0):
+    """Every test of the step takes these settings, and so shares three programs."""
+    settings = {"train__precision": precision, "train__learning_rate": 0.01}
+    return set_up(tiny_config("", seed=seed, train__augment=False, **settings), total_steps=STEPS)
+
+
 @pytest.mark.slow
 def test_half_precision_trains_as_float32_does():
     """Over three seeds: in a single run, any change of rounding sends the loss another way."""
 
     def fall_in_loss(precision):
-        settings = {"train__precision": precision, "train__learning_rate": 0.01}
-        configs = [
-            tiny_config("", seed=seed, train__augment=False, **settings) for seed in range(3)
-        ]
-        step, _ = set_up(configs[0], total_steps=150)
-        falls = []
-        for config in configs:
-            (_, state), losses = set_up(config), []
-            for _ in range(150):
-                state, loss = take(step, state)
-                losses.append(loss)
+        (step, _), falls = quick_learner(precision), []
+        for seed in range(3):
+            state = jax.tree.map(np.array, quick_learner(precision, seed)[1])
+            state, losses = jax.device_put(state, shardings(jax.devices()[:1])[0]), []
+            for _ in range(STEPS):
+                state, outcome = step(state, BATCH, jax.random.PRNGKey(0))
+                losses.append(float(outcome.loss) if outcome.taken else np.nan)
             assert state.skipped < 10
             falls.append(np.nanmean(losses[:20]) - np.mean(losses[-20:]))
         return np.mean(falls)
@@ -126,25 +132,20 @@ def test_half_precision_predicts_nearly_as_float32_does():
     assert 0 < error < 0.012  # Winograd's tiles would double it
 
 
-@pytest.fixture(scope="module")
-def float16():
-    return set_up(tiny_config("", train__precision="float16"))
-
-
 @pytest.mark.parametrize("scale", [64, 4096])
 @pytest.mark.slow
-def test_the_loss_scale_is_taken_out_of_the_gradient(float16, scale):
+def test_the_loss_scale_is_taken_out_of_the_gradient(scale):
     """Adam's step would hide a scale, so its first moments are compared."""
-    step, state = float16
+    step, state = quick_learner("float16")
     found = take(step, state.replace(loss_scale=np.float32(scale)))[0].opt_state["adam"].mu
-    wanted = take(*set_up(tiny_config("")))[0].opt_state["adam"].mu
+    wanted = take(*quick_learner("float32"))[0].opt_state["adam"].mu
     found, wanted = (np.hstack([x.ravel() for x in jax.tree.leaves(mu)]) for mu in (found, wanted))
     assert np.linalg.norm(found - wanted) < 0.1 * np.linalg.norm(wanted)
 
 
 @pytest.mark.slow
-def test_the_loss_scale_halves_at_an_overflow_and_grows_back(float16):
-    step, state = float16
+def test_the_loss_scale_halves_at_an_overflow_and_grows_back():
+    step, state = quick_learner("float16")
 
     def after(steps_taken, scale):
         found = take(step, state.replace(step=np.int32(steps_taken), loss_scale=np.float32(scale)))[

@@ -6,7 +6,7 @@ import shutil
 
 import numpy as np
 import pytest
-from support import TESTS, optional, random_faces, relabel, tiny_config, tiny_model
+from support import HEADLESS, TESTS, optional, random_faces, relabel, tiny_config, tiny_model
 
 import twoaspect_jax
 from twoaspect_jax.errors import UserError
@@ -22,7 +22,7 @@ from twoaspect_jax.weights.saved import write_model_folder
 def expressions_run(data, tmp_path_factory):
     folder = tmp_path_factory.mktemp("expressions")
     labelled = relabel(shutil.copytree(data, folder / "data"), keep=["expression"])
-    train_and_evaluate(tiny_config(labelled, train__epochs=1), folder / "run")
+    train_and_evaluate(tiny_config(labelled, **HEADLESS, train__epochs=1), folder / "run")
     return folder / "run"
 
 

@@ -23,7 +23,7 @@ from twoaspect_jax.data.clips import ClipSampler
 from twoaspect_jax.data.decoded import faces_that_fit
 from twoaspect_jax.devices import explain_out_of_memory, on_accelerator, shardings
 from twoaspect_jax.errors import UserError
-from twoaspect_jax.files import PathLike, plain_path, write_text
+from twoaspect_jax.files import PathLike, write_text
 from twoaspect_jax.memory import host_memory
 from twoaspect_jax.settings import check_settings
 from twoaspect_jax.stopping import Interrupted, stop_requests
@@ -203,7 +203,7 @@ class Run:
         with closing(batches), ExitStack() as trace:
             for step, batch in enumerate(batches, self.steps.start + 1):
                 if train.profile_steps and step == first_traced + 1 and self.metrics:
-                    trace.enter_context(jax.profiler.trace(plain_path(self.metrics.tensorboard)))
+                    trace.enter_context(self.metrics.profile())
                 self.state, outcome = compiled(self.state, batch, key)
                 logged = step % train.log_every == 0 or step % self.steps_per_epoch == 0
                 progress.follow(step, outcome, logged)

@@ -3,12 +3,15 @@
 import json
 import shutil
 import tempfile
+from contextlib import AbstractContextManager
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import jax
+
 from twoaspect_jax.buckets import in_bucket
-from twoaspect_jax.files import write_text
+from twoaspect_jax.files import plain_path, write_text
 from twoaspect_jax.workdir import METRICS, read_metrics
 
 
@@ -20,8 +23,8 @@ class MetricsLog:
         self._workdir, self._first_step = workdir, steps.start
         self._folder = Path(tempfile.mkdtemp()) if in_bucket(workdir) else workdir
         self._published: dict[Path, int] = {}  # each file's size then
-        self.tensorboard = self._folder / "tensorboard"
-        self.tensorboard.mkdir(exist_ok=True)
+        self._tensorboard = self._folder / "tensorboard"
+        self._tensorboard.mkdir(exist_ok=True)
         kept = [record for record in read_metrics(workdir) if record["step"] <= steps.start]
         write_text(self._folder / METRICS, "".join(json.dumps(record) + "\n" for record in kept))
 
@@ -29,7 +32,7 @@ class MetricsLog:
     def _events(self) -> Any:
         import tensorboardX  # late, because it imports PyTorch wherever that is installed
 
-        return tensorboardX.SummaryWriter(str(self.tensorboard), purge_step=self._first_step + 1)
+        return tensorboardX.SummaryWriter(str(self._tensorboard), purge_step=self._first_step + 1)
 
     def write(self, split: str, step: int, epoch: float, figures: dict[str, Any]) -> None:
         with (self._folder / METRICS).open("a", encoding="utf-8") as file:
@@ -37,6 +40,11 @@ class MetricsLog:
         for name, value in figures.items():
             if value is not None:
                 self._events.add_scalar(f"{split}/{name}", value, step)
+
+    def profile(self) -> AbstractContextManager[Any]:
+        options = jax.profiler.ProfileOptions()
+        options.python_tracer_level = 0  # it would slow the very steps that are measured
+        return jax.profiler.trace(plain_path(self._tensorboard), profiler_options=options)
 
     def publish(self, last: bool) -> None:
         if not in_bucket(self._workdir):
