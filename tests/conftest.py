@@ -1,4 +1,5 @@
 import csv
+import gc
 import os
 import shutil
 from pathlib import Path
@@ -14,6 +15,7 @@ os.environ.setdefault(
     "XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_cpu_opt_preset=FAST_COMPILE"
 )
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+gc.set_threshold(50_000)  # each full collection walks all that JAX has cached
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -134,16 +134,33 @@ def test_every_pair_crosses(watcher, heads):
         assert ids[-1] == [1, 0] and max(map(max, filter(None, ids))) == 1
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("footage", ["dark", "grey", "slow"])
-def test_a_cut_to_someone_else_gets_a_new_id(watcher, real_faces, footage):
+def london_ids(watcher, folders, footage):
+    """[folders, 2]: each is on screen for two frames, and then comes a cut."""
     frames = []
-    for video in sorted((real_faces / "london/cropped_aligned").iterdir())[::2]:
-        for file in sorted(video.iterdir())[4:6]:
+    for folder in folders:
+        for file in sorted(folder.iterdir())[4:6]:
             pixels = scene((160, 160), (read_image(file)[0], 24, 24))
             grey = cv2.cvtColor(cv2.cvtColor(pixels, cv2.COLOR_RGB2GRAY), cv2.COLOR_GRAY2RGB)
             frames.append({"dark": pixels // 5, "grey": grey, "slow": pixels}[footage])
-    ids = np.reshape(ids_in(watcher(), frames, 1 if footage == "slow" else 30), (82, 2))
+    return np.reshape(ids_in(watcher, frames, 1 if footage == "slow" else 30), (len(folders), 2))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("footage", ["dark", "grey", "slow"])
+def test_someone_who_comes_back_smiling_mostly_keeps_their_id(watcher, real_faces, footage):
+    folders = sorted((real_faces / "london/cropped_aligned").iterdir())
+    folders = folders[2::4] + folders[3::4]  # every second person; the limits come from the others
+    neutral, smiling = np.split(london_ids(watcher(), folders, footage), 2)
+    kept = (neutral[:, 1] == smiling[:, 1]).mean()
+    print(f"{footage}: {kept:.0%} of {len(neutral)} keep their id")
+    assert kept > 0.8
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("footage", ["dark", "grey", "slow"])
+def test_a_cut_to_someone_else_gets_a_new_id(watcher, real_faces, footage):
+    folders = sorted((real_faces / "london/cropped_aligned").iterdir())[::2]
+    ids = london_ids(watcher(), folders, footage)
     wrong = sum(ids[person, 0] in ids[:person] for person in range(82))
     split = (ids[:, 0] != ids[:, 1]).sum()
     print(f"{footage}: {wrong} wrong of 81 cuts; {split} people split")

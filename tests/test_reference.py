@@ -33,14 +33,12 @@ def resized_as_the_reference(size):
 def run_head(saved):
     """As the predictor runs it, with batch norm folded."""
 
-    def head(model, maps):
+    def head(weights, maps):  # in one program, so that the backbone is never folded
+        model = for_inference(saved.spec, weights, np.float32, jax.devices()[0])
         stages = model.head(maps)
         return stages, model.smooth(stages["logits"], *ONE_VIDEO)
 
-    return jax.jit(head)(
-        for_inference(saved.spec, saved.weights, np.float32, jax.devices()[0]),
-        recipe.feature_maps(),
-    )
+    return jax.jit(head)(saved.weights, recipe.feature_maps())
 
 
 @pytest.mark.parametrize(

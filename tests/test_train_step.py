@@ -105,10 +105,9 @@ def test_a_frozen_backbone_stays_as_it_is():
 
 
 @pytest.mark.slow
-def test_rematerialisation_changes_no_number(paper):
-    assert_same_gradients(
-        take(*paper)[0], take(*set_up(tiny_config("", train__rematerialize=True)))[0]
-    )
+def test_rematerialisation_changes_no_number():
+    configs = (tiny_config("", **HEADLESS, train__rematerialize=on) for on in (False, True))
+    assert_same_gradients(*(take(*set_up(config))[0] for config in configs))
 
 
 def compare_one_device_with_all():

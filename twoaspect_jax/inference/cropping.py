@@ -18,6 +18,7 @@ TEMPLATE = np.array(
         70.7299 + 92.2041j,
     ]
 )
+TO_MIDDLE = (FACE_SIZE - 1) * (0.5 + 0.5j) - TEMPLATE.mean()
 
 
 class Pyramid:
@@ -61,9 +62,10 @@ class Pyramid:
 
 def fit_template(landmarks: np.ndarray) -> tuple[complex, complex]:
     """The centre and step of the crop that best takes five landmarks to the template."""
-    step = 5 * landmarks.var() / np.vdot(landmarks - landmarks.mean(), TEMPLATE)
-    middle = (FACE_SIZE - 1) * (0.5 + 0.5j)
-    return landmarks.mean() + step * (middle - TEMPLATE.mean()), step
+    mean = landmarks.sum() / len(landmarks)
+    spread = landmarks - mean
+    step = np.vdot(spread, spread) / np.vdot(spread, TEMPLATE)
+    return mean + step * TO_MIDDLE, step
 
 
 def roll_of(step: complex) -> float:

@@ -19,8 +19,7 @@ def pad_map(x: Array, padding: Padding, strides: Strides = (1, 1)) -> Array:
 
 
 def _weighted_views(padded: Array, kernel: Array, strides: Strides) -> Array:
-    # Without the barrier, XLA reads the middle view from before the padding, and stores both maps.
-    views = windows(lax.optimization_barrier(padded).astype(jnp.float32), kernel.shape[:2], strides)
+    views = windows(padded.astype(jnp.float32), kernel.shape[:2], strides)
     taps = kernel.reshape(len(views), -1)
     return reduce(jnp.add, [view * taps[i] for i, view in enumerate(views)]).astype(padded.dtype)
 
@@ -28,7 +27,9 @@ def _weighted_views(padded: Array, kernel: Array, strides: Strides) -> Array:
 @partial(jax.custom_vjp, nondiff_argnums=(2, 3))
 def convolve_depthwise(x: Array, kernel: Array, strides: Strides, padding: Padding) -> Array:
     """By a [rows, columns, 1, channels] kernel."""
-    return _weighted_views(pad_map(x, padding), kernel, strides)
+    # Without the barrier, XLA reads the middle view from before the padding, and stores both maps.
+    # Training is a tenth slower with it.
+    return _weighted_views(lax.optimization_barrier(pad_map(x, padding)), kernel, strides)
 
 
 def _forward(
