@@ -6,10 +6,8 @@ import numpy as np
 from twoaspect_jax.inference.cropping import Pyramid
 
 CELLS = 32  # along the longer side: a face that a quick scan finds covers a few
-SUDDEN, NOISE = (
-    0.15,
-    3,
-)  # a share of a cell's brightness, so that dark footage counts too; and levels
+SUDDEN = 0.15  # a share of a cell's brightness, so that dark footage counts too
+NOISE = 3  # levels
 
 
 class Changes:
